@@ -1,0 +1,1 @@
+"""Shared-prompt attention and the fused output head, each beside its plain reference."""

@@ -1,0 +1,78 @@
+"""Decoding attention against one copy of each prompt's keys and values."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from mmrl_kernels.matmul import wide_matmul
+
+_FIRST_CAPACITY = 16
+
+
+class DecodeCache:
+    """Keys and values of a batch of groups. Rows start as `group_size` for each prompt, and leave through `keep`."""
+
+    def __init__(self, layers: Sequence[tuple[Tensor, Tensor]], prompt_lengths: Sequence[int], group_size: int) -> None:
+        """`layers` holds each layer's keys and values for the prompts end to end, as `[tokens, key heads, dim]`."""
+
+        def padded(packed: Tensor) -> Tensor:
+            return pad_sequence(list(packed.split(list(prompt_lengths))), batch_first=True).transpose(1, 2).contiguous()
+
+        sample = layers[0][0]
+        rows = len(prompt_lengths) * group_size
+        lengths = torch.tensor(prompt_lengths, device=sample.device)
+        self._group_size = group_size
+        self._slots = torch.arange(rows, device=sample.device)  # prompt * group_size + place in the group
+        self._padding = torch.arange(max(prompt_lengths), device=sample.device) >= lengths[:, None]
+        self._shared = [[padded(part) for part in layer] for layer in layers]  # [prompts, key heads, tokens, dim]
+        shape = (rows, sample.shape[1], _FIRST_CAPACITY, sample.shape[2])
+        self._own = [[part.new_empty(shape) for part in layer] for layer in layers]
+        self._filled = [0] * len(layers)
+
+    def keep(self, rows: Tensor) -> None:
+        """Drops all other rows, and the prompts that have none left."""
+        slots = self._slots[rows]
+        prompts, renumbered = (slots // self._group_size).unique(return_inverse=True)
+        self._slots = renumbered * self._group_size + slots % self._group_size
+        for layer in self._own:
+            layer[:] = [part[rows] for part in layer]
+        if len(prompts) < len(self._padding):
+            self._padding = self._padding[prompts]
+            for layer in self._shared:
+                layer[:] = [part[prompts] for part in layer]
+
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        """Appends one token to every row. Takes and returns `[rows, heads, dim]`."""
+        own_keys, own_values = self._append(layer, key, value)
+        shared_keys, shared_values = self._shared[layer]
+        query = query.unflatten(1, (key.shape[1], -1))  # [rows, key heads, queries per key head, dim]
+        shared_scores = wide_matmul(self._by_prompt(query), shared_keys.mT)
+        shared_scores.masked_fill_(self._padding[:, None, None], -torch.inf)
+        scores = torch.cat([self._by_row(shared_scores), wide_matmul(query, own_keys.mT)], dim=-1)
+        weights = scores.mul_(scale).softmax(-1).to(value.dtype)
+        shared_weights, own_weights = weights.split([shared_keys.shape[2], own_keys.shape[2]], dim=-1)
+        output = self._by_row(wide_matmul(self._by_prompt(shared_weights), shared_values))
+        return (output + wide_matmul(own_weights, own_values)).flatten(1, 2).to(value.dtype)
+
+    def _append(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        filled = self._filled[layer]
+        if filled == self._own[layer][0].shape[2]:
+            self._own[layer] = [F.pad(part, (0, 0, 0, filled)) for part in self._own[layer]]
+        keys, values = self._own[layer]
+        keys[:, :, filled], values[:, :, filled] = key, value
+        self._filled[layer] += 1
+        return keys[:, :, : filled + 1], values[:, :, : filled + 1]
+
+    def _by_prompt(self, rows: Tensor) -> Tensor:
+        """`[rows, heads, n, x]` to `[prompts, heads, group_size * n, x]`, with zeros where a row has left."""
+        slots = len(self._padding) * self._group_size
+        if len(rows) < slots:
+            rows = rows.new_zeros(slots, *rows.shape[1:]).index_copy_(0, self._slots, rows)
+        return rows.unflatten(0, (-1, self._group_size)).transpose(1, 2).flatten(2, 3)
+
+    def _by_row(self, prompts: Tensor) -> Tensor:
+        rows = prompts.unflatten(2, (self._group_size, -1)).transpose(1, 2).flatten(0, 1)
+        return rows if len(rows) == len(self._slots) else rows[self._slots]

@@ -1,0 +1,62 @@
+"""Attention over packed rows `[prompt | c1 | ... | cG]`, where a completion sees its prompt and itself."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mmrl_kernels.varlen import Segments, Varlen
+
+# A prompt's length and the lengths of its completions.
+GroupShape = tuple[int, Sequence[int]]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Each prompt and each completion is one causal sequence; `key_index` puts the prompt before a completion's keys."""
+
+    segments: Segments
+    key_index: Tensor | None  # None when there are no completions
+
+    @classmethod
+    def of(cls, groups: Sequence[GroupShape], device: torch.device) -> "Layout":
+        queries, keys, index, start = [], [], [], 0
+        for prompt_length, completion_lengths in groups:
+            prompt = torch.arange(start, start + prompt_length)
+            queries.append(prompt_length)
+            keys.append(prompt_length)
+            index.append(prompt)
+            start += prompt_length
+            for length in filter(None, completion_lengths):
+                queries.append(length)
+                keys.append(prompt_length + length)
+                index += [prompt, torch.arange(start, start + length)]
+                start += length
+        key_index = torch.cat(index).to(device) if queries != keys else None
+        return cls(Segments.of(queries, keys, causal=True, device=device), key_index)
+
+
+def shared_prompt_attention(
+    query: Tensor, key: Tensor, value: Tensor, layout: Layout, scale: float, varlen: Varlen
+) -> Tensor:
+    """Takes and returns `[tokens, heads, dim]`."""
+    if layout.key_index is not None:
+        key, value = _Gather.apply(key, layout.key_index), _Gather.apply(value, layout.key_index)
+    return varlen(query, key, value, layout.segments, scale)
+
+
+class _Gather(torch.autograd.Function):
+    """`index_select` whose backward adds up a prompt's G copies in fp32 or wider."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, index: Tensor) -> Tensor:
+        ctx.save_for_backward(index)
+        ctx.shape = tensor.shape
+        return tensor.index_select(0, index)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        wide = gradient.to(torch.promote_types(gradient.dtype, torch.float32))
+        return wide.new_zeros(ctx.shape).index_add_(0, ctx.saved_tensors[0], wide).to(gradient.dtype), None

@@ -1,0 +1,138 @@
+"""Attention over sequences laid end to end, on flash kernels or on SDPA."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Segments:
+    """Where each sequence's queries and keys start. Under `causal`, its last query sees all of its keys."""
+
+    query_starts: Tensor  # int32 [sequences + 1]
+    key_starts: Tensor
+    longest_query: int
+    longest_key: int
+    causal: bool
+
+    @classmethod
+    def of(cls, queries: Sequence[int], keys: Sequence[int], causal: bool, device: torch.device) -> "Segments":
+        def starts(lengths: Sequence[int]) -> Tensor:
+            return torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=device)
+
+        return cls(starts(queries), starts(keys), max(queries), max(keys), causal)
+
+    @cached_property
+    def buckets(self) -> tuple[list["_Bucket"], Tensor]:
+        """Dense batches that cover the sequences, and the row of their joined output that answers each query."""
+        query_starts, key_starts = self.query_starts.long(), self.key_starts.long()
+        queries, keys = query_starts.diff(), key_starts.diff()
+        members = defaultdict(list)
+        for number, (query, key) in enumerate(zip(queries.tolist(), keys.tolist(), strict=True)):
+            # A causal mask hides padding on the right, so lengths within a factor of two can share a batch.
+            members[key - query, max(query, 16).bit_length() if self.causal else query].append(number)
+        buckets, rows, filled = [], query_starts.new_empty(int(query_starts[-1])), 0
+        for (prefix, _), numbers in members.items():
+            query_index, real = _padded_index(query_starts[numbers], queries[numbers])
+            key_index, _ = _padded_index(key_starts[numbers], keys[numbers])
+            mask = None
+            if self.causal and prefix:
+                mask = real.new_ones(query_index.shape[1], key_index.shape[1]).tril(prefix)
+            buckets.append(_Bucket(query_index, key_index, mask))
+            rows[query_index[real]] = real.flatten().nonzero().squeeze(1) + filled
+            filled += real.numel()
+        return buckets, rows
+
+
+@dataclass(frozen=True)
+class _Bucket:
+    query_index: Tensor  # [sequences, longest query]
+    key_index: Tensor
+    mask: Tensor | None
+
+
+def _padded_index(starts: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+    offsets = torch.arange(int(lengths.max()), device=starts.device)
+    return starts[:, None] + offsets.minimum(lengths[:, None] - 1), offsets < lengths[:, None]
+
+
+# query [queries, heads, dim], key and value [keys, key heads, dim], segments, scale -> [queries, heads, dim]
+Varlen = Callable[[Tensor, Tensor, Tensor, Segments, float], Tensor]
+
+
+def sdpa_varlen(query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float) -> Tensor:
+    """Runs on any device and in any precision."""
+
+    def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+        output = F.scaled_dot_product_attention(
+            *(part.transpose(1, 2) for part in (query, key, value)),
+            attn_mask=mask,
+            is_causal=segments.causal and mask is None,
+            scale=scale,
+            enable_gqa=query.shape[2] != key.shape[2],
+        )
+        return output.transpose(1, 2).flatten(0, 1)
+
+    def take(tensor: Tensor, index: Tensor) -> Tensor:
+        return tensor.index_select(0, index.flatten()).unflatten(0, index.shape)
+
+    count = len(segments.query_starts) - 1
+    if len(query) == len(key) == count * segments.longest_query == count * segments.longest_key:
+        query, key, value = (part.unflatten(0, (count, -1)) for part in (query, key, value))
+        return attend(query, key, value, None)
+    buckets, rows = segments.buckets
+    outputs = [
+        attend(take(query, each.query_index), take(key, each.key_index), take(value, each.key_index), each.mask)
+        for each in buckets
+    ]
+    return torch.cat(outputs).index_select(0, rows)
+
+
+def torch_varlen(query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float) -> Tensor:
+    """torch's own flash kernel: CUDA and 16-bit only."""
+    from torch.nn.attention.varlen import varlen_attn
+
+    options = {}
+    if query.shape[1] != key.shape[1]:
+        if "enable_gqa" in (varlen_attn.__kwdefaults__ or {}):
+            options["enable_gqa"] = True
+        else:  # torch 2.11 needs one key head for each query head
+            key, value = (part.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for part in (key, value))
+    output = varlen_attn(
+        query,
+        key,
+        value,
+        segments.query_starts,
+        segments.key_starts,
+        segments.longest_query,
+        segments.longest_key,
+        scale=scale,
+        window_size=(-1, 0) if segments.causal else (-1, -1),
+        **options,  # type: ignore[arg-type]
+    )
+    assert isinstance(output, Tensor)
+    return output
+
+
+def flash_attn_varlen(query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float) -> Tensor:
+    """The flash-attn package's kernel: CUDA and 16-bit only."""
+    from flash_attn import flash_attn_varlen_func
+
+    output: Tensor = flash_attn_varlen_func(
+        query,
+        key,
+        value,
+        segments.query_starts,
+        segments.key_starts,
+        segments.longest_query,
+        segments.longest_key,
+        softmax_scale=scale,
+        causal=segments.causal,
+    )
+    return output
