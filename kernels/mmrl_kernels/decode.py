@@ -13,18 +13,18 @@ _FIRST_CAPACITY = 16
 
 
 class DecodeCache:
-    """Keys and values of a batch of groups. Rows start as `group_size` for each prompt, and leave through `keep`."""
+    """Keys and values of a batch of groups. Each prompt starts with one row; rows fork and leave through `select`."""
 
-    def __init__(self, layers: Sequence[tuple[Tensor, Tensor]], prompt_lengths: Sequence[int], group_size: int) -> None:
+    def __init__(self, layers: Sequence[tuple[Tensor, Tensor]], prompt_lengths: Sequence[int]) -> None:
         """`layers` holds each layer's keys and values for the prompts end to end, as `[tokens, key heads, dim]`."""
 
         def padded(packed: Tensor) -> Tensor:
             return pad_sequence(list(packed.split(list(prompt_lengths))), batch_first=True).transpose(1, 2).contiguous()
 
         sample = layers[0][0]
-        rows = len(prompt_lengths) * group_size
+        rows = len(prompt_lengths)
         lengths = torch.tensor(prompt_lengths, device=sample.device)
-        self._group_size = group_size
+        self._group_size = 1  # the most rows that any prompt has
         self._slots = torch.arange(rows, device=sample.device)  # prompt * group_size + place in the group
         self._padding = torch.arange(max(prompt_lengths), device=sample.device) >= lengths[:, None]
         self._shared = [[padded(part) for part in layer] for layer in layers]  # [prompts, key heads, tokens, dim]
@@ -32,11 +32,13 @@ class DecodeCache:
         self._own = [[part.new_empty(shape) for part in layer] for layer in layers]
         self._filled = [0] * len(layers)
 
-    def keep(self, rows: Tensor) -> None:
-        """Drops all other rows, and the prompts that have none left."""
-        slots = self._slots[rows]
-        prompts, renumbered = (slots // self._group_size).unique(return_inverse=True)
-        self._slots = renumbered * self._group_size + slots % self._group_size
+    def select(self, rows: Tensor) -> None:
+        """Goes on with these rows, which are in order and may repeat. A prompt with none left is dropped."""
+        owners = self._slots[rows] // self._group_size
+        prompts, renumbered, counts = owners.unique_consecutive(return_inverse=True, return_counts=True)
+        places = torch.arange(len(rows), device=rows.device) - (counts.cumsum(0) - counts)[renumbered]
+        self._group_size = int(counts.max())
+        self._slots = renumbered * self._group_size + places
         for layer in self._own:
             layer[:] = [part[rows] for part in layer]
         if len(prompts) < len(self._padding):
@@ -71,8 +73,8 @@ class DecodeCache:
         slots = len(self._padding) * self._group_size
         if len(rows) < slots:
             rows = rows.new_zeros(slots, *rows.shape[1:]).index_copy_(0, self._slots, rows)
-        return rows.unflatten(0, (-1, self._group_size)).transpose(1, 2).flatten(2, 3)
+        return torch.unflatten(rows, 0, (-1, self._group_size)).transpose(1, 2).flatten(2, 3)
 
     def _by_row(self, prompts: Tensor) -> Tensor:
-        rows = prompts.unflatten(2, (self._group_size, -1)).transpose(1, 2).flatten(0, 1)
+        rows = torch.unflatten(prompts, 2, (self._group_size, -1)).transpose(1, 2).flatten(0, 1)
         return rows if len(rows) == len(self._slots) else rows[self._slots]

@@ -19,7 +19,7 @@ def wide_matmul(left: Tensor, right: Tensor) -> Tensor:
     if left.ndim == 2:
         return torch.mm(left, right, out_dtype=torch.float32)
     product = torch.bmm(left.flatten(0, -3), right.flatten(0, -3), out_dtype=torch.float32)
-    return product.unflatten(0, left.shape[:-2])
+    return product.view(*left.shape[:-1], -1)
 
 
 def add_matmul_(total: Tensor, left: Tensor, right: Tensor) -> None:

@@ -63,7 +63,9 @@ def try_kernels(
         return plain
 
     chosen = (
-        first_sound(attention, Kernels.attention, lambda name: attention_error(VARLEN[name], device, dtype, head_sizes)),
+        first_sound(
+            attention, Kernels.attention, lambda name: attention_error(VARLEN[name], device, dtype, head_sizes)
+        ),
         first_sound(loss, Kernels.loss, lambda name: loss_error(_softmax(name), device, dtype)),
     )
     return Kernels(*chosen, tuple(fallbacks))
@@ -97,7 +99,7 @@ def loss_error(softmax: Softmax, device: torch.device, dtype: torch.dtype) -> fl
         return Tokens(ids, (ids % 2).to(torch.int8), bans.to(device), temperature=3.0)
 
     def loss(logprobs: Tensor, entropy: Tensor, _: slice) -> Tensor:
-        return logprobs.square() - entropy
+        return logprobs.square() - 30 * entropy  # so that both parts of the gradient are of a size
 
     def fast(hidden: Tensor, weight: Tensor) -> Tensor:
         return fused_loss(hidden, weight, tokens(device), loss, softmax, chunk=8).loss

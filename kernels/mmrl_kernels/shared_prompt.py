@@ -15,7 +15,7 @@ GroupShape = tuple[int, Sequence[int]]
 
 @dataclass(frozen=True)
 class Layout:
-    """Each prompt and each completion is one causal sequence; `key_index` puts the prompt before a completion's keys."""
+    """Each prompt and completion is one causal sequence. `key_index` puts the prompt's keys before a completion's."""
 
     segments: Segments
     key_index: Tensor | None  # None when there are no completions

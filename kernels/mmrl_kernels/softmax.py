@@ -43,7 +43,13 @@ class Softmax(Protocol):
     def statistics(self, logits: Tensor, tokens: Tokens) -> Statistics: ...
 
     def gradient(
-        self, logits: Tensor, tokens: Tokens, found: Statistics, d_logprob: Tensor, d_entropy: Tensor, dtype: torch.dtype
+        self,
+        logits: Tensor,
+        tokens: Tokens,
+        found: Statistics,
+        d_logprob: Tensor,
+        d_entropy: Tensor,
+        dtype: torch.dtype,
     ) -> Tensor: ...
 
 
@@ -64,13 +70,21 @@ class TorchSoftmax:
         return Statistics(*torch.cat(blocks, dim=1))
 
     def gradient(
-        self, logits: Tensor, tokens: Tokens, found: Statistics, d_logprob: Tensor, d_entropy: Tensor, dtype: torch.dtype
+        self,
+        logits: Tensor,
+        tokens: Tokens,
+        found: Statistics,
+        d_logprob: Tensor,
+        d_entropy: Tensor,
+        dtype: torch.dtype,
     ) -> Tensor:
         _mask_(logits, tokens)
         d_logprob, d_entropy = d_logprob[:, None] / tokens.temperature, d_entropy[:, None] / tokens.temperature
         offset = -d_logprob - d_entropy * found.entropy[:, None]
         for rows in _blocks(logits):
-            logprobs = logits[rows].sub_(found.peak[rows, None]).div_(tokens.temperature).sub_(found.log_sum[rows, None])
+            logprobs = (
+                logits[rows].sub_(found.peak[rows, None]).div_(tokens.temperature).sub_(found.log_sum[rows, None])
+            )
             probabilities = logprobs.exp()
             entropy_term = logprobs.mul_(probabilities).mul_(-d_entropy[rows])
             entropy_term.addcmul_(probabilities, offset[rows])

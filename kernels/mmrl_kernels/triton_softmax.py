@@ -96,7 +96,13 @@ class TritonSoftmax:
         return Statistics(*found.unbind(1))
 
     def gradient(
-        self, logits: Tensor, tokens: Tokens, found: Statistics, d_logprob: Tensor, d_entropy: Tensor, dtype: torch.dtype
+        self,
+        logits: Tensor,
+        tokens: Tokens,
+        found: Statistics,
+        d_logprob: Tensor,
+        d_entropy: Tensor,
+        dtype: torch.dtype,
     ) -> Tensor:
         rows, vocabulary = logits.shape
         scalars = torch.stack([found.peak, found.log_sum, found.entropy, d_logprob, d_entropy], dim=1)

@@ -71,7 +71,9 @@ def sdpa_varlen(query: Tensor, key: Tensor, value: Tensor, segments: Segments, s
 
     def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
         output = F.scaled_dot_product_attention(
-            *(part.transpose(1, 2) for part in (query, key, value)),
+            query.transpose(1, 2),
+            key.transpose(1, 2),
+            value.transpose(1, 2),
             attn_mask=mask,
             is_causal=segments.causal and mask is None,
             scale=scale,
@@ -80,7 +82,7 @@ def sdpa_varlen(query: Tensor, key: Tensor, value: Tensor, segments: Segments, s
         return output.transpose(1, 2).flatten(0, 1)
 
     def take(tensor: Tensor, index: Tensor) -> Tensor:
-        return tensor.index_select(0, index.flatten()).unflatten(0, index.shape)
+        return tensor.index_select(0, index.flatten()).view(*index.shape, *tensor.shape[1:])
 
     count = len(segments.query_starts) - 1
     if len(query) == len(key) == count * segments.longest_query == count * segments.longest_key:

@@ -1,0 +1,34 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALLED := $(VENV)/.installed
+
+.PHONY: install demo test test-slow test-gpu lint
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "mmrl needs Python 3.11+: make PYTHON=python3.11")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -c constraints.txt -e '.[dev]'
+	touch $@
+
+demo: $(INSTALLED)
+	$(BIN)/mmrl train quickstart
+
+test: $(INSTALLED)
+	$(BIN)/pytest -m 'not slow and not gpu'
+
+test-slow: $(INSTALLED)
+	$(BIN)/pytest -m slow
+
+# Installs and downloads nothing: it uses .venv if there is one, else the Python at hand, on the source tree.
+test-gpu:
+	HF_HUB_OFFLINE=1 PYTHONPATH=.:tasks:rewards:data_recipes:kernels:$$PYTHONPATH \
+		$(or $(wildcard $(BIN)/python),$(PYTHON)) -m pytest tests/gpu -rs
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports

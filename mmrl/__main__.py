@@ -1,0 +1,3 @@
+from mmrl.cli.main import main
+
+main()

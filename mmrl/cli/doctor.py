@@ -1,0 +1,45 @@
+"""What this machine will use, and why."""
+
+import importlib.metadata
+import platform
+from collections.abc import Iterator
+
+import torch
+
+from mmrl.config.loading import shipped_configs
+from mmrl.models.loading import pick_device, pick_dtype
+from mmrl.registry import RECIPES, TASKS
+from mmrl_kernels.selection import select_kernels
+
+_PACKAGES = "mmrl", "torch", "transformers", "peft", "triton", "flash-attn", "av"
+
+
+def diagnose() -> Iterator[tuple[str, str]]:
+    yield "python", platform.python_version()
+    for package in _PACKAGES:
+        try:
+            yield package, importlib.metadata.version(package)
+        except importlib.metadata.PackageNotFoundError:
+            yield package, "not installed"
+    device = pick_device()
+    dtype = pick_dtype("auto", device)
+    kernels = select_kernels(device, dtype)
+    if device.type == "cuda":
+        card = torch.cuda.get_device_properties(device)
+        yield "device", f"{card.name}, {card.total_memory / 2**30:.0f} GiB"
+        attention = loss = "the fastest that matches its reference here"
+    else:
+        reason = "torch finds no CUDA device" if torch.version.cuda else "this build of torch has no CUDA"
+        yield "device", f"{device.type} with {torch.get_num_threads()} threads, because {reason}"
+        attention, loss = "flash kernels need a CUDA device", "Triton needs a CUDA device"
+    if dtype == torch.bfloat16:
+        yield "precision", "bfloat16, with float32 master weights"
+    else:
+        yield "precision", "float32, because bfloat16 pays only on a CUDA device that has it"
+    yield "attention", f"{kernels.attention}: {attention}"
+    yield "loss", f"{kernels.loss}: {loss}"
+    yield from (("warning", reason) for reason in kernels.fallbacks)
+    yield "rollout", "built-in"
+    yield "tasks", ", ".join(TASKS.names())
+    yield "recipes", ", ".join(RECIPES.names())
+    yield "configs", ", ".join(shipped_configs())

@@ -1,0 +1,196 @@
+"""Every key of a config file."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
+
+from mmrl.config.validation import AnchoredPath, Section, anchored
+
+_SMALLEST_IMAGE = 64 * 64  # one token in every family
+
+
+class LoraConfig(Section):
+    rank: PositiveInt = 16
+    alpha: PositiveFloat | None = None  # twice the rank
+    targets: list[str] | None = Field(default=None, min_length=1)  # ends of layer names; all linear layers but the head
+
+    _advice = {"r": "did you mean 'rank'?", "target_modules": "did you mean 'targets'?"}
+
+
+class VideoConfig(Section):
+    fps: PositiveFloat = 2.0
+    max_frames: int = Field(default=16, ge=2)
+    max_pixels: int = Field(default=100352, ge=_SMALLEST_IMAGE)
+
+
+class ModelConfig(Section):
+    name: str = Field(min_length=1)
+    lora: LoraConfig | None = None
+    train_vision: bool = False
+    max_pixels: int = Field(default=1003520, ge=_SMALLEST_IMAGE)
+    video: VideoConfig = Field(default_factory=VideoConfig)
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+
+    @field_validator("name", mode="before")
+    @classmethod
+    def _find_folder(cls, name: Any) -> Any:
+        if isinstance(name, Path) or (isinstance(name, str) and name and anchored(name).is_dir()):
+            return str(anchored(name))
+        return name
+
+
+class RecipeConfig(Section):
+    """`name`, and that recipe's own settings."""
+
+    model_config = ConfigDict(extra="allow")
+
+    name: str
+
+
+class SourceConfig(Section):
+    path: AnchoredPath | None = None
+    recipe: RecipeConfig | None = None
+    name: str = ""  # the file's stem or the recipe's name
+    task: str | None = None  # for rows that name none
+    task_options: dict[str, Any] = Field(default_factory=dict)
+    weight: PositiveFloat = 1.0
+
+    @field_validator("recipe", mode="before")
+    @classmethod
+    def _allow_a_bare_name(cls, recipe: Any) -> Any:
+        return {"name": recipe} if isinstance(recipe, str) else recipe
+
+    @model_validator(mode="after")
+    def _come_from_one_place(self) -> Self:
+        if (self.path is None) == (self.recipe is None):
+            raise ValueError("give either `path` or `recipe`")
+        self.name = self.name or (self.recipe.name if self.recipe else Path(str(self.path)).stem)
+        return self
+
+
+def _as_sources(sources: Any) -> Any:
+    listed = sources if isinstance(sources, list | tuple) else [] if sources is None else [sources]
+    return [{"path": source} if isinstance(source, str | Path) else source for source in listed]
+
+
+Sources = Annotated[list[SourceConfig], BeforeValidator(_as_sources)]
+
+
+class DataConfig(Section):
+    train: Sources = Field(min_length=1)
+    eval: Sources = Field(default_factory=list)
+    max_prompt_tokens: PositiveInt | None = None  # what the model's context leaves
+
+    @field_validator("train", "eval")
+    @classmethod
+    def _tell_sources_apart(cls, sources: list[SourceConfig]) -> list[SourceConfig]:
+        # Metrics go by name, so two sources must not share one.
+        seen = set()
+        for source in sources:
+            stem, number = source.name, 1
+            while source.name in seen:
+                number += 1
+                source.name = f"{stem}-{number}"
+            seen.add(source.name)
+        return sources
+
+
+_WHOLE_DISTRIBUTION = "mmrl samples from the distribution that it trains, uncut; lower `temperature` instead"
+
+
+class RolloutConfig(Section):
+    backend: Literal["auto", "builtin"] = "auto"
+    group_size: int = 8
+    max_new_tokens: PositiveInt = 256
+    min_new_tokens: NonNegativeInt = 0
+    temperature: float = 1.0
+    batch_size: PositiveInt = 256  # completions decoded together; a group is never split
+
+    _advice = {
+        **dict.fromkeys(["top_p", "top_k", "min_p", "repetition_penalty"], _WHOLE_DISTRIBUTION),
+        **dict.fromkeys(["n", "num_generations"], "did you mean 'group_size'?"),
+    }
+
+    @field_validator("group_size")
+    @classmethod
+    def _leave_something_to_compare(cls, size: int) -> int:
+        if size < 2:
+            raise ValueError("must be at least 2, because GRPO compares completions of one prompt")
+        return size
+
+    @field_validator("temperature")
+    @classmethod
+    def _let_completions_differ(cls, temperature: float) -> float:
+        if temperature < 1e-3:
+            raise ValueError("must be at least 0.001, or a group's completions are all alike (evaluation is greedy)")
+        return temperature
+
+    @model_validator(mode="after")
+    def _order_the_lengths(self) -> Self:
+        if self.min_new_tokens > self.max_new_tokens:
+            raise ValueError(f"min_new_tokens cannot be above max_new_tokens ({self.max_new_tokens})")
+        return self
+
+
+class AlgorithmConfig(Section):
+    name: Literal["grpo"] = "grpo"
+    kl_coef: NonNegativeFloat = 0.0
+
+    _advice = dict.fromkeys(["beta", "kl"], "did you mean 'kl_coef'?")
+
+
+class TrainConfig(Section):
+    steps: PositiveInt = 500
+    prompts_per_step: PositiveInt = 16
+    learning_rate: NonNegativeFloat | None = None  # 1e-6, or 2e-5 with LoRA
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    warmup_steps: NonNegativeInt = 0
+    weight_decay: NonNegativeFloat = 0.0
+    max_grad_norm: PositiveFloat = 1.0
+    seed: int = Field(default=0, ge=0, lt=2**63)
+    eval_every: NonNegativeInt = 0  # 0: only before the first step and after the last
+    save_every: NonNegativeInt = 50  # 0: only after the last step
+    micro_batch_tokens: PositiveInt = 4096
+    gradient_checkpointing: bool = False
+    feature_cache_mb: NonNegativeInt = 1024
+
+    _advice = {
+        "lr": "did you mean 'learning_rate'?",
+        "batch_size": "did you mean 'prompts_per_step'?",
+        "gradient_accumulation_steps": "a step is split to fit `micro_batch_tokens` by itself",
+        **{key: f"did you mean 'rollout.{key}'?" for key in ("group_size", "temperature", "max_new_tokens")},
+    }
+
+
+def _as_plugin(plugin: Any) -> Any:
+    return str(anchored(plugin)) if str(plugin).endswith(".py") else plugin
+
+
+class Config(Section):
+    version: Literal[1] = 1
+    model: ModelConfig
+    data: DataConfig
+    tasks: dict[str, dict[str, Any]] = Field(default_factory=dict)
+    rollout: RolloutConfig = Field(default_factory=RolloutConfig)
+    algorithm: AlgorithmConfig = Field(default_factory=AlgorithmConfig)
+    train: TrainConfig = Field(default_factory=TrainConfig)
+    plugins: list[Annotated[str, BeforeValidator(_as_plugin)]] = Field(default_factory=list)
+    output: AnchoredPath | None = None  # `runs/` and the config's name
+
+    @model_validator(mode="before")
+    @classmethod
+    def _skip_empty_sections(cls, values: Any) -> Any:
+        if not isinstance(values, dict):
+            return values
+        return {key: value for key, value in values.items() if value is not None or key not in cls.model_fields}

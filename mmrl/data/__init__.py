@@ -1,0 +1,1 @@
+"""Rows, media and the order in which they are trained on."""

@@ -1,0 +1,1 @@
+"""Model families, and the policy that wraps a transformers model."""

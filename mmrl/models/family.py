@@ -1,0 +1,171 @@
+"""What the engine needs to know about a kind of model. The base class serves any transformers image-text model."""
+
+import hashlib
+import math
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar
+
+import torch
+from PIL import Image
+from torch import Tensor, nn
+from transformers.video_utils import VideoMetadata
+
+from mmrl.config.schema import ModelConfig
+from mmrl.data.video import Clip
+from mmrl.errors import UserError
+from mmrl.frame import Frame
+from mmrl.sample import IMAGE_MARKER, VIDEO_MARKER, Message
+
+Size = tuple[int, int]  # width, height
+MARKERS = re.compile(f"({IMAGE_MARKER}|{VIDEO_MARKER})")
+_CONTENT_TYPES = {IMAGE_MARKER: "image", VIDEO_MARKER: "video"}
+
+
+@dataclass(eq=False)
+class EncodedPrompt:
+    ids: Tensor  # [tokens]
+    positions: Tensor  # [axes, tokens]: three axes with M-RoPE, else one
+    inputs: dict[str, Tensor]  # all that the stock model takes, as a batch of one
+    text: str  # before placeholders are expanded
+    media_key: bytes  # equal for prompts that show the same pixels; empty without media
+    features: Tensor | None = None  # a frozen tower's, once known
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    @cached_property
+    def next_position(self) -> int:
+        """Where each completion starts. With M-RoPE this is not the prompt's length."""
+        return int(self.positions.max()) + 1
+
+    def inputs_for(self, device: torch.device, dtype: torch.dtype) -> dict[str, Tensor]:
+        return {name: each.to(device, dtype if "pixel_values" in name else None) for name, each in self.inputs.items()}
+
+    @property
+    def think_opened(self) -> bool:
+        return self.text.rstrip().endswith("<think>")
+
+
+class Family:
+    name: ClassVar[str] = "generic"
+    speaks_pixels: ClassVar[bool] = False  # of the resized image; otherwise coordinates run from 0 to 1000
+    markup_tokens: ClassVar[tuple[str, ...]] = ()  # control tokens that a user's text may hold
+
+    def __init__(self, architecture: Any, processor: Any, limits: ModelConfig) -> None:
+        self.architecture, self.processor, self.limits = architecture, processor, limits
+        self.tokenizer = processor.tokenizer
+        control = {token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special}
+        control -= {*self.markup_tokens, *_CONTENT_TYPES, "<think>", "</think>"}
+        self._control_token = re.compile("|".join(map(re.escape, sorted(control))) or "(?!)")
+
+    @cached_property
+    def placeholder_ids(self) -> list[int]:
+        names = [f"{kind}_token_{suffix}" for kind in ("image", "video", "audio") for suffix in ("id", "index")]
+        ids = {getattr(owner, name, None) for owner in (self.architecture, self.processor) for name in names}
+        return sorted(each for each in ids if isinstance(each, int))
+
+    def language_model(self, model: Any) -> nn.Module:
+        decoder: nn.Module = model.get_decoder()
+        return decoder
+
+    def fit(self, size: Size, max_pixels: int) -> Size:
+        """The size that the processor is given."""
+        shrink = min(1.0, math.sqrt(max_pixels / (size[0] * size[1])))
+        return max(1, int(size[0] * shrink)), max(1, int(size[1] * shrink))
+
+    def frames(self, images: Sequence[Image.Image], clips: Sequence[Clip]) -> list[Frame]:
+        def frame(size: Size, max_pixels: int) -> Frame:
+            return Frame.of(size, self.fit(size, max_pixels) if self.speaks_pixels else None)
+
+        frames = [frame(image.size, self.limits.max_pixels) for image in images]
+        for clip in clips:
+            still = frame(clip.frames[0].size, self.limits.video.max_pixels)
+            frames.append(Frame(still.size, still.model_size, still.normalised, clip.times, clip.duration))
+        return frames
+
+    def encode(
+        self, messages: Sequence[Message], images: Sequence[Image.Image], clips: Sequence[Clip]
+    ) -> EncodedPrompt:
+        # A zero-width space keeps a user's "<|im_end|>" from becoming that token.
+        escaped = [
+            Message(message.role, self._control_token.sub(lambda found: "\u200b".join(found[0]), message.content))
+            for message in messages
+        ]
+        text, inputs, shown = self.process(escaped, images, clips)
+        digest = hashlib.sha256(repr((len(images), [len(clip.frames) for clip in clips])).encode())
+        digest.update("".join(MARKERS.findall("".join(message.content for message in messages))).encode())
+        for picture in shown:
+            digest.update(repr(picture.size).encode() + picture.tobytes())
+        key = digest.digest() if shown else b""
+        return EncodedPrompt(inputs["input_ids"][0], self.positions(inputs), inputs, text, key)
+
+    def process(
+        self, messages: Sequence[Message], images: Sequence[Image.Image], clips: Sequence[Clip]
+    ) -> tuple[str, dict[str, Tensor], list[Image.Image]]:
+        """The chat text, the stock model's inputs, and every picture as the processor was given it."""
+        if clips and getattr(self.processor, "video_processor", None) is None:
+            raise UserError(f"{self.limits.name} cannot read video; give the row its frames as `images`")
+        pictures = [self.resized(image, self.limits.max_pixels) for image in images]
+        videos = [[self.resized(frame, self.limits.video.max_pixels) for frame in clip.frames] for clip in clips]
+        media: dict[str, Any] = {"images": pictures} if pictures else {}
+        if clips:
+            media |= {"videos": videos, "video_metadata": list(map(_metadata, clips)), "do_sample_frames": False}
+        text = self.chat_text(messages)
+        inputs = self.run_processor(self.processor, text, media)
+        return text, inputs, [*pictures, *(frame for video in videos for frame in video)]
+
+    def resized(self, image: Image.Image, max_pixels: int) -> Image.Image:
+        return image.resize(self.fit(image.size, max_pixels), Image.Resampling.BICUBIC)
+
+    def chat_text(self, messages: Sequence[Message]) -> str:
+        def content(text: str) -> list[dict[str, str]]:
+            pieces = [piece for piece in MARKERS.split(text) if piece] or [""]
+            return [{"type": _CONTENT_TYPES[p]} if p in _CONTENT_TYPES else {"type": "text", "text": p} for p in pieces]
+
+        conversation = [{"role": message.role, "content": content(message.content)} for message in messages]
+        return str(self.processor.apply_chat_template(conversation, add_generation_prompt=True, tokenize=False))
+
+    def run_processor(self, processor: Any, text: str, media: dict[str, Any]) -> dict[str, Tensor]:
+        has_start = bool(self.tokenizer.bos_token) and text.startswith(self.tokenizer.bos_token)
+        inputs = processor(text=[text], add_special_tokens=not has_start, return_tensors="pt", **media)
+        return {name: value for name, value in inputs.items() if isinstance(value, Tensor)}
+
+    def positions(self, inputs: dict[str, Tensor]) -> Tensor:
+        return torch.arange(inputs["input_ids"].shape[1])[None]
+
+
+class SharingFamily(Family, ABC):
+    """A family whose tower and language model the engine drives itself, so that a group shares its prompt."""
+
+    model_type: ClassVar[str]
+
+    @classmethod
+    @abstractmethod
+    def tiny(cls) -> tuple[Any, Any]:
+        """A small architecture and the family's real processor, made offline."""
+
+    @abstractmethod
+    def features(self, model: Any, prompt: EncodedPrompt) -> Tensor:
+        """One row for each placeholder, in the prompt's order, from one pass of the tower."""
+
+    def decoder_inputs(self, embeddings: Tensor, placeholders: Tensor, features: Tensor) -> dict[str, Any]:
+        """The language model's arguments for `embeddings [1, tokens, hidden]` with media at the `placeholders` mask."""
+        return {"inputs_embeds": embeddings.masked_scatter(placeholders[..., None], features)}
+
+    def position_ids(self, positions: Tensor) -> Tensor:
+        """`[axes, tokens]` in the shape that the language model takes."""
+        return positions
+
+
+def _metadata(clip: Clip) -> Any:
+    # Counting in milliseconds carries the true times through, also where frames are unevenly spaced.
+    return VideoMetadata(
+        total_num_frames=max(1, round(clip.duration * 1000)),
+        fps=1000.0,
+        duration=clip.duration,
+        frames_indices=[round(time * 1000) for time in clip.times],
+    )

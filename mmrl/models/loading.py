@@ -1,0 +1,83 @@
+"""Finds a model's family, and loads its processor and its weights."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import transformers
+
+from mmrl.config.schema import ModelConfig
+from mmrl.errors import UserError, suggestion
+from mmrl.models.family import Family, SharingFamily
+from mmrl.models.qwen2_5_vl import Qwen25VL
+from mmrl.models.qwen2_vl import Qwen2VL
+from mmrl.models.qwen3_vl import Qwen3VL
+from mmrl.models.smolvlm import SmolVLM, SmolVLM2
+
+FAMILIES: list[type[SharingFamily]] = [Qwen25VL, Qwen2VL, Qwen3VL, SmolVLM, SmolVLM2]
+_TINY = {f"tiny:{family.name}": family for family in FAMILIES}
+
+
+def load_family(config: ModelConfig) -> Family:
+    """Everything but the weights."""
+    if config.name.startswith("tiny:"):
+        if config.name not in _TINY:
+            raise UserError(f"model.name: there is no {config.name}; {suggestion(config.name, _TINY)}")
+        return _TINY[config.name](*_TINY[config.name].tiny(), config)
+    with _naming_the_model(config):
+        architecture = transformers.AutoConfig.from_pretrained(config.name, trust_remote_code=False)
+        if (
+            type(architecture) not in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+            or architecture.is_encoder_decoder
+        ):
+            raise ValueError(f"{architecture.model_type} is not a decoder-only image-text model")
+        processor = transformers.AutoProcessor.from_pretrained(config.name, trust_remote_code=False)
+        if not getattr(processor, "chat_template", None):
+            raise ValueError("it has no chat template, as an instruction-tuned checkpoint would")
+    # Sliding windows and recurrent layers do not follow the shared-prompt mask.
+    plain_layers = set(getattr(architecture.get_text_config(), "layer_types", None) or []) <= {"full_attention"}
+    known = [family for family in FAMILIES if family.model_type == architecture.model_type and plain_layers]
+    return (known[0] if known else Family)(architecture, processor, config)
+
+
+def load_weights(family: Family, device: torch.device, dtype: torch.dtype) -> Any:
+    auto = transformers.AutoModelForImageTextToText
+    if family.limits.name in _TINY:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)  # the same weights in every run, like a checkpoint's
+            model = auto.from_config(family.architecture, dtype=dtype)
+    else:
+        with _naming_the_model(family.limits):
+            model, found = auto.from_pretrained(family.limits.name, dtype=dtype, output_loading_info=True)
+            if missing := sorted(found["missing_keys"]):
+                raise ValueError(f"its files lack {len(missing)} tensors, such as {missing[0]}")
+    return model.to(device).eval()
+
+
+def pick_device() -> torch.device:
+    if torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("mps" if torch.backends.mps.is_available() else "cpu")
+
+
+def pick_dtype(setting: str, device: torch.device) -> torch.dtype:
+    """bf16 only where the hardware has it: on a CPU it can be hundreds of times slower than fp32."""
+    native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.bfloat16 if setting == "bfloat16" or (setting == "auto" and native) else torch.float32
+
+
+@contextmanager
+def _naming_the_model(config: ModelConfig) -> Iterator[None]:
+    bars = transformers.utils.logging
+    # Only transformers' own bars are hidden; a download still shows its progress.
+    previous = bars.set_tqdm_hook(lambda make, args, options: make(*args, **options | {"disable": True}))
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        reason = str(error).strip().splitlines()[0]
+        raise UserError(
+            f"model.name: cannot load {config.name}: {reason}\nGive a hub name, a folder, or one of {', '.join(_TINY)}."
+        ) from error
+    finally:
+        bars.set_tqdm_hook(previous)

@@ -1,0 +1,121 @@
+"""A loaded model, ready to sample from and to train."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mmrl.config.schema import Config
+from mmrl.models.attention import Attend, install_attention
+from mmrl.models.family import EncodedPrompt, Family, SharingFamily
+from mmrl.models.feature_cache import FeatureCache
+from mmrl.models.loading import load_weights, pick_device, pick_dtype
+from mmrl.models.trainable import choose_trainable, enable_checkpointing
+from mmrl.reporting.console import notice
+from mmrl_kernels.selection import Kernels, select_kernels
+from mmrl_kernels.softmax import BANNED, BANNED_EARLY
+
+
+class Policy:
+    def __init__(self, family: Family, config: Config) -> None:
+        self.family = family
+        self.device = pick_device()
+        self.dtype = pick_dtype(config.model.dtype, self.device)
+        self.model = load_weights(family, self.device, self.dtype)
+        self.shares_prompts = isinstance(family, SharingFamily)
+        self.kernels = self._install_kernels()
+        self._adapter = choose_trainable(self.model, family.language_model(self.model), config.model, config.train.seed)
+        self._cache = None if config.model.train_vision else FeatureCache(config.train.feature_cache_mb << 20)
+        self._original: Policy | None = None
+        if config.algorithm.kl_coef and not self._adapter:
+            self._original = self._frozen_copy()
+        if config.train.gradient_checkpointing:
+            enable_checkpointing(self.model)
+        ends = self.model.generation_config.eos_token_id
+        self.end_ids = sorted({*(ends if isinstance(ends, list) else [ends]), family.tokenizer.eos_token_id} - {None})
+        self.bans = self._bans()
+
+    def trainable(self) -> dict[str, nn.Parameter]:
+        return {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
+
+    @contextmanager
+    def reference(self) -> Iterator["Policy"]:
+        """The policy as it was loaded. With LoRA that costs no second model."""
+        if self._adapter:
+            with self._adapter.disable_adapter():
+                yield self
+        else:
+            assert self._original, "a reference is kept only for a KL term"
+            yield self._original
+
+    def features(self, prompt: EncodedPrompt) -> Tensor | None:
+        assert isinstance(self.family, SharingFamily)
+        if not prompt.media_key:
+            return None
+        if self._cache is None:
+            return self.family.features(self.model, prompt)
+        if prompt.features is None:
+            if (features := self._cache.get(prompt.media_key)) is None:
+                features = self.family.features(self.model, prompt)
+                self._cache.add(prompt.media_key, features)
+            prompt.features = features.to(self.device)
+        return prompt.features
+
+    def hidden_states(
+        self, ids: Tensor, positions: Tensor, features: Sequence[Tensor | None], attend: Attend
+    ) -> Tensor:
+        """Runs the language model on tokens laid end to end. `attend` decides which of them see each other."""
+        assert isinstance(self.family, SharingFamily)
+        ids = ids.to(self.device)[None]
+        inputs: dict[str, Any] = {"inputs_embeds": self.model.get_input_embeddings()(ids)}
+        if rows := [each for each in features if each is not None]:
+            placeholders = torch.isin(ids, ids.new_tensor(self.family.placeholder_ids))
+            inputs = self.family.decoder_inputs(inputs["inputs_embeds"], placeholders, torch.cat(rows))
+        position_ids = self.family.position_ids(positions.to(self.device))
+        output = self.family.language_model(self.model)(
+            position_ids=position_ids, use_cache=False, attend=attend, **inputs
+        )
+        hidden: Tensor = output.last_hidden_state[0]
+        return hidden
+
+    def head_weight(self) -> Tensor:
+        """The output layer's matrix, with its adapter if it has one."""
+        head = self.model.get_output_embeddings()
+        adapted = hasattr(head, "lora_A") and not head.disable_adapters
+        weight: Tensor = head.weight + head.get_delta_weight("default") if adapted else head.weight
+        return weight
+
+    def text(self, ids: Sequence[int]) -> str:
+        """Keeps control tokens, which delimit Qwen2-VL's boxes, but not the one that ends the completion."""
+        shown = ids[:-1] if ids[-1] in self.end_ids else ids
+        return str(self.family.tokenizer.decode(list(shown), clean_up_tokenization_spaces=False))
+
+    def _install_kernels(self) -> Kernels:
+        if not self.shares_prompts:
+            notice(
+                f"{self.family.architecture.model_type} is not one of mmrl's model families: it trains on the generic "
+                "path, which computes the prompt again for each completion and is several times slower."
+            )
+            return Kernels()
+        sizes = {each.head_dim for each in self.model.modules() if isinstance(getattr(each, "head_dim", None), int)}
+        kernels = select_kernels(self.device, self.dtype, sorted(sizes))
+        for reason in kernels.fallbacks:
+            notice(f"Warning: {reason}")
+        install_attention(self.model, kernels)
+        return kernels
+
+    def _frozen_copy(self) -> "Policy":
+        original = copy.copy(self)
+        shared = {id(weight): weight for weight in self.model.parameters() if not weight.requires_grad}
+        original.model = copy.deepcopy(self.model, shared).requires_grad_(False)
+        return original
+
+    def _bans(self) -> Tensor:
+        bans = torch.zeros(len(self.model.get_output_embeddings().weight), dtype=torch.int8)
+        bans[self.end_ids] = BANNED_EARLY
+        bans[[token for token in self.family.placeholder_ids if 0 <= token < len(bans)]] = BANNED
+        bans[len(self.family.tokenizer) :] = BANNED
+        return bans.to(self.device)

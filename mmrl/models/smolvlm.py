@@ -1,0 +1,134 @@
+"""SmolVLM and SmolVLM2: images are cut into square tiles, and a video is a captioned series of single tiles."""
+
+import copy
+import math
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any, ClassVar
+
+import transformers
+from num2words import num2words
+from PIL import Image
+from torch import Tensor, nn
+from transformers.models.smolvlm import video_processing_smolvlm as wording
+
+from mmrl.data.video import Clip
+from mmrl.models.family import MARKERS, EncodedPrompt, SharingFamily, Size
+from mmrl.models.tiny import INITIALIZER_RANGE, tiny_text_config, tiny_tokenizer
+from mmrl.sample import IMAGE_MARKER, VIDEO_MARKER, Message
+
+_TILE_NAMES = [f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)]
+_CONTROL_TOKENS = (
+    *("<|endoftext|>", "<|im_start|>", "<|im_end|>", "<global-img>"),
+    *_TILE_NAMES,
+    *("<fake_token_around_image>", "<image>", "<end_of_utterance>"),
+)
+_CHAT_TEMPLATE = (
+    "<|im_start|>{% for turn in messages %}"
+    "{% set parts = [{'type': 'text', 'text': turn.content}] if turn.content is string else turn.content %}"
+    "{{ turn.role | capitalize }}:{{ '' if parts[0].type == 'image' else ' ' }}"
+    "{% for part in parts %}{{ part.text if part.type == 'text' else '<' ~ part.type ~ '>' }}{% endfor %}"
+    "<end_of_utterance>\n{% endfor %}{{ 'Assistant:' if add_generation_prompt }}"
+)
+_TILING = {"size": {"longest_edge": 2048}, "max_image_size": {"longest_edge": 512}}
+
+
+class SmolVLM(SharingFamily):
+    name: ClassVar[str] = "smolvlm"
+    model_type: ClassVar[str] = "idefics3"
+
+    @classmethod
+    def tiny(cls) -> tuple[Any, Any]:
+        pixels = transformers.Idefics3ImageProcessor(**_TILING)
+        return _tiny(transformers.Idefics3Config, transformers.Idefics3Processor, image_processor=pixels)
+
+    def language_model(self, model: Any) -> nn.Module:
+        decoder: nn.Module = model.model.text_model
+        return decoder
+
+    def process(
+        self, messages: Sequence[Message], images: Sequence[Image.Image], clips: Sequence[Clip]
+    ) -> tuple[str, dict[str, Tensor], list[Image.Image]]:
+        # The tower takes one tile size per prompt, so beside a video an image's tiles are no larger than its frames.
+        budgets = [self.limits.max_pixels] * bool(images) + [self.limits.video.max_pixels] * bool(clips)
+        token_side = self.architecture.vision_config.patch_size * self.architecture.scale_factor
+        native = self.processor.image_processor.max_image_size["longest_edge"]
+        tile = min(native, max(1, math.isqrt(min(budgets, default=0)) // token_side) * token_side)
+        messages, pictures = self._spell_out_videos(messages, images, clips, tile)
+        processor = copy.copy(self.processor)
+        processor.image_seq_len = (tile // token_side) ** 2
+        tiling = {"do_resize": False, "do_image_splitting": True, "max_image_size": {"longest_edge": tile}}
+        text = self.chat_text(messages)
+        inputs = self.run_processor(processor, text, {"images": [pictures], **tiling} if pictures else {})
+        inputs.pop("pixel_attention_mask", None)  # no tile is padded
+        return text, inputs, pictures
+
+    def _spell_out_videos(
+        self, messages: Sequence[Message], images: Sequence[Image.Image], clips: Sequence[Clip], tile: int
+    ) -> tuple[list[Message], list[Image.Image]]:
+        """Writes videos as SmolVLM2's processor does. SmolVLM's takes none, and neither takes both kinds at once."""
+        waiting_images, waiting_clips, pictures = iter(images), iter(clips), []
+
+        def expand(marker: str) -> str:
+            if marker != VIDEO_MARKER:
+                image = next(waiting_images)
+                pictures.append(image.resize(self._tiled(image.size, tile), Image.Resampling.LANCZOS))
+                return marker
+            clip = next(waiting_clips)
+            pictures.extend(frame.resize((tile, tile), Image.Resampling.LANCZOS) for frame in clip.frames)
+            return _captions(clip)
+
+        return [Message(each.role, MARKERS.sub(lambda at: expand(at[0]), each.content)) for each in messages], pictures
+
+    def _tiled(self, size: Size, tile: int) -> Size:
+        """The finest grid that the image has detail for and that fits `max_pixels`, its overview tile counted."""
+        finest = min(math.ceil(max(size) / tile), self.processor.image_processor.size["longest_edge"] // tile, 6)
+        for along in range(finest, 1, -1):
+            columns, rows = (math.ceil(along * side / max(size)) for side in size)
+            if (columns * rows + 1) * tile**2 <= self.limits.max_pixels:
+                return columns * tile, rows * tile
+        return tile, tile
+
+    def features(self, model: Any, prompt: EncodedPrompt) -> Tensor:
+        tiles = prompt.inputs["pixel_values"][0].to(model.device, model.dtype)
+        features: Tensor = model.model.connector(model.model.vision_model(pixel_values=tiles).last_hidden_state)
+        return features.flatten(0, 1)
+
+
+class SmolVLM2(SmolVLM):
+    name = "smolvlm2"
+    model_type = "smolvlm"
+
+    @classmethod
+    def tiny(cls) -> tuple[Any, Any]:
+        return _tiny(
+            transformers.SmolVLMConfig,
+            transformers.SmolVLMProcessor,
+            image_processor=transformers.SmolVLMImageProcessor(**_TILING),
+            video_processor=transformers.SmolVLMVideoProcessor(**_TILING),
+        )
+
+
+def _captions(clip: Clip) -> str:
+    duration = timedelta(seconds=int(clip.duration))
+    text = wording.DEFAULT_VIDEO_INTRO.format(frame_count=num2words(len(clip.frames)), video_duration=duration)
+    for time in clip.times:
+        text += (
+            wording.FRAME_TIMESTAMP_MESSAGE.format(timestamp=f"{time // 60:02.0f}:{int(time % 60):02}") + IMAGE_MARKER
+        )
+    return str(text + wording.DEFAULT_MEDIA_OUTTRO)
+
+
+def _tiny(config_class: Any, processor_class: Any, **parts: Any) -> tuple[Any, Any]:
+    roles = {"bos_token": "<|im_start|>", "eos_token": "<end_of_utterance>", "pad_token": "<|im_end|>"}
+    tokenizer = tiny_tokenizer(transformers.GPT2Tokenizer, _CONTROL_TOKENS, **roles)
+    processor = processor_class(tokenizer=tokenizer, image_seq_len=64, chat_template=_CHAT_TEMPLATE, **parts)
+    tower = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
+    architecture = config_class(
+        text_config=tiny_text_config(tokenizer) | {"model_type": "llama"},
+        vision_config=tower | {"image_size": 512, "patch_size": 16, "initializer_range": INITIALIZER_RANGE},
+        scale_factor=4,
+        image_token_id=tokenizer.convert_tokens_to_ids("<image>"),
+        pad_token_id=tokenizer.pad_token_id,
+    )
+    return architecture, processor

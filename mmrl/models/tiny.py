@@ -1,0 +1,35 @@
+"""The parts that all `tiny:` models share."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tokenizers import AddedToken, pre_tokenizers
+
+# Large enough that attention is not uniform, so that wrong positions change the result.
+INITIALIZER_RANGE = 0.08
+HIDDEN_SIZE = 128
+
+
+def tiny_tokenizer(tokenizer_class: Any, control_tokens: Sequence[str], **roles: Any) -> Any:
+    """Bytes, and the numbers " 0" to " 255", with which a random model sometimes writes a count or a box."""
+    pieces = [*sorted(pre_tokenizers.ByteLevel.alphabet()), *(f"\u0120{number}" for number in range(256))]
+    vocabulary = {piece: number for number, piece in enumerate([*pieces, *control_tokens])}
+    tokenizer = tokenizer_class(vocab=vocabulary, merges=[], **roles)
+    tokenizer.add_tokens([AddedToken(token, special=True, normalized=False) for token in control_tokens], True)
+    return tokenizer
+
+
+def tiny_text_config(tokenizer: Any) -> dict[str, Any]:
+    return {
+        "vocab_size": (len(tokenizer) // 64 + 1) * 64,  # as in real checkpoints, some ids are past the tokenizer
+        "hidden_size": HIDDEN_SIZE,
+        "intermediate_size": 256,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 32768,
+        "initializer_range": INITIALIZER_RANGE,
+        "bos_token_id": tokenizer.bos_token_id,
+        "eos_token_id": tokenizer.eos_token_id,
+        "pad_token_id": tokenizer.pad_token_id,
+    }

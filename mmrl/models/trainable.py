@@ -1,0 +1,62 @@
+"""Decides which weights learn, and how much is recomputed to save memory."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from mmrl.config.schema import LoraConfig, ModelConfig
+from mmrl.errors import UserError, suggestion
+
+
+def choose_trainable(model: Any, language_model: nn.Module, config: ModelConfig, seed: int) -> Any | None:
+    """Sets `requires_grad` throughout. With LoRA, adds adapters to the model in place and returns peft's handle."""
+    head = model.get_output_embeddings()
+    learners = [model] if config.train_vision else [language_model, head]
+    model.requires_grad_(False)
+    if config.lora is None:
+        for module in learners:
+            module.requires_grad_(True)
+        return None
+    inside = {module for learner in learners for module in learner.modules()}
+    linear = {name: each for name, each in model.named_modules() if isinstance(each, nn.Linear) and each in inside}
+    if config.lora.targets is None:
+        targets = [name for name, module in linear.items() if module is not head]
+    else:
+        targets = [name for target in config.lora.targets for name in _matching(target, list(linear))]
+    return _add_adapters(model, config.lora, targets, seed)
+
+
+def _matching(target: str, names: list[str]) -> list[str]:
+    if found := [name for name in names if f".{name}".endswith(f".{target}")]:
+        return found
+    advice = suggestion(target, {name.rpartition(".")[2] for name in names})
+    raise UserError(
+        f"model.lora.targets: {target!r} matches no linear layer; {advice} (the tower's need `model.train_vision`)"
+    )
+
+
+def _add_adapters(model: Any, lora: LoraConfig, targets: list[str], seed: int) -> Any:
+    import peft
+
+    settings = peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha or 2 * lora.rank, target_modules=targets)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        # Adapters compute in the model's precision; the optimiser keeps their fp32 masters.
+        adapted = peft.get_peft_model(model, settings, autocast_adapter_dtype=False)
+    model.eval()
+    return adapted
+
+
+def enable_checkpointing(model: Any) -> None:
+    if not model.supports_gradient_checkpointing:
+        raise UserError(f"train.gradient_checkpointing: {type(model).__name__} does not support it; turn it off")
+    enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+    enable({"use_reentrant": False})
+    model.disable_input_require_grads()  # only reentrant checkpointing needs that, and it drags in a frozen tower
+    # Layers recompute only in training mode. Their children stay in evaluation mode, because dropout would make the
+    # trained distribution differ from the sampled one.
+    for module in model.modules():
+        if isinstance(module, GradientCheckpointingLayer):
+            module.training = True

@@ -1,0 +1,68 @@
+"""Shows reward, speed and time left: as a live bar in a terminal, and as plain lines elsewhere."""
+
+import sys
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from datetime import timedelta
+from statistics import fmean
+
+import rich.progress
+
+
+class Progress:
+    """Shows nothing."""
+
+    def update(self, metrics: Mapping[str, float]) -> None:
+        pass
+
+    @contextmanager
+    def evaluating(self, rows: int) -> Iterator[Callable[[int], None]]:
+        yield lambda _: None
+
+
+class _Lines(Progress):
+    def __init__(self, steps: int) -> None:
+        self._steps = steps
+        self._seconds: deque[float] = deque(maxlen=10)
+
+    def update(self, metrics: Mapping[str, float]) -> None:
+        step = int(metrics["step"])
+        if "reward" in metrics:
+            self._seconds.append(metrics["time/step"])
+            left = timedelta(seconds=round(fmean(self._seconds) * (self._steps - step)))
+            self._show(step, f"reward {metrics['reward']:.3f}  {metrics['time/step']:.1f} s/step  {left} left")
+        if "eval/accuracy" in metrics:
+            print(f"step {step}/{self._steps}  eval accuracy {metrics['eval/accuracy']:.3f}", flush=True)
+
+    def _show(self, step: int, status: str) -> None:
+        print(f"step {step}/{self._steps}  {status}", flush=True)
+
+
+class _Bar(_Lines):
+    def __init__(self, bars: rich.progress.Progress, done: int, steps: int) -> None:
+        super().__init__(steps)
+        self._bars, self._bar = bars, bars.add_task("train", total=steps, completed=done, status="")
+
+    def _show(self, step: int, status: str) -> None:
+        self._bars.update(self._bar, completed=step, status=status)
+
+    @contextmanager
+    def evaluating(self, rows: int) -> Iterator[Callable[[int], None]]:
+        bar = self._bars.add_task("eval", total=rows, status="")
+        try:
+            yield lambda count: self._bars.advance(bar, count)
+        finally:
+            self._bars.remove_task(bar)
+
+
+@contextmanager
+def show_progress(done: int, steps: int) -> Iterator[Progress]:
+    if not sys.stdout.isatty():
+        yield _Lines(steps)
+        return
+    bar, count = rich.progress.BarColumn(bar_width=20), rich.progress.MofNCompleteColumn()
+    with rich.progress.Progress(
+        "{task.description}", bar, count, "{task.fields[status]}", refresh_per_second=2
+    ) as bars:
+        yield _Bar(bars, done, steps)

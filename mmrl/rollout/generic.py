@@ -1,0 +1,52 @@
+"""Rollout for models outside our families, through transformers' own `generate`."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig
+
+from mmrl.models.family import EncodedPrompt
+from mmrl.models.policy import Policy
+from mmrl.rollout.sampling import Sampled, Sampling, finish
+
+
+class GenericRollout:
+    def __init__(self, policy: Policy) -> None:
+        self._policy = policy
+
+    @torch.no_grad()
+    def generate(self, prompts: Sequence[EncodedPrompt], sampling: Sampling) -> list[list[Sampled]]:
+        model = self._policy.model
+        recomputing = [module for module in model.modules() if module.training]
+        # `generate` fills unset options from the checkpoint's, and checkpointed layers can drop its cache.
+        shipped, model.generation_config = model.generation_config, GenerationConfig()
+        model.eval()
+        try:
+            return [self._group(prompt, sampling) for prompt in prompts]
+        finally:
+            model.generation_config = shipped
+            for module in recomputing:
+                module.training = True
+
+    def _group(self, prompt: EncodedPrompt, sampling: Sampling) -> list[Sampled]:
+        policy = self._policy
+        rows = torch.arange(sampling.group_size, device=policy.device)
+        drawn: list[tuple[Tensor, Tensor]] = []
+
+        def choose(_: Tensor, logits: Tensor) -> Tensor:
+            """Draws from our distribution, and leaves `generate` no other choice."""
+            drawn.append(sampling.draw(logits, rows, policy.bans, len(drawn)))
+            return torch.full_like(logits, -torch.inf).scatter_(1, drawn[-1][0][:, None], 0.0)
+
+        settings = GenerationConfig(
+            do_sample=True,
+            num_return_sequences=sampling.group_size,
+            max_new_tokens=sampling.max_new_tokens,
+            eos_token_id=policy.end_ids,
+            pad_token_id=policy.end_ids[0],
+        )
+        inputs = prompt.inputs_for(policy.device, policy.dtype)
+        policy.model.generate(**inputs, generation_config=settings, logits_processor=[choose])
+        ids, logprobs = (torch.stack(column, dim=1).tolist() for column in zip(*drawn, strict=True))
+        return [finish(*row, policy.end_ids) for row in zip(ids, logprobs, strict=True)]

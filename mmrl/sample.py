@@ -1,0 +1,78 @@
+"""One problem: its media, its question and its label."""
+
+import enum
+import io
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+from PIL.Image import Image
+
+IMAGE_MARKER = "<image>"
+VIDEO_MARKER = "<video>"
+
+
+class _Unlabelled(enum.Enum):
+    UNLABELLED = "unlabelled"
+
+
+@dataclass(frozen=True)
+class Message:
+    """One chat turn. `<image>` and `<video>` in `content` mark where media goes."""
+
+    role: str
+    content: str
+
+
+@dataclass(frozen=True)
+class Video:
+    """A video file, by path or by content, or the part of it between two times in seconds."""
+
+    source: Path | bytes = field(repr=False)
+    start: float | None = None
+    end: float | None = None
+
+    @classmethod
+    def from_frames(cls, frames: Iterable[Image], fps: float) -> "Video":
+        """Encodes frames of one size, without loss."""
+        import av
+
+        file = io.BytesIO()
+        with av.open(file, "w", format="mov") as container:
+            stream: Any = container.add_stream("png", rate=Fraction(fps).limit_denominator(1001))
+            stream.pix_fmt = "rgb24"
+            for number, frame in enumerate(frames):
+                if number == 0:
+                    stream.width, stream.height = frame.size
+                container.mux(stream.encode(av.VideoFrame.from_image(frame)))  # type: ignore[no-untyped-call]
+            container.mux(stream.encode())
+        return cls(file.getvalue())
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sample:
+    """Labels are in pixels of the original, upright image, and in seconds.
+
+    A recipe may give each image as a path, as a file's bytes or as a PIL image. During training and evaluation, a
+    task's `prepare`, `prompt` and `verify` get upright RGB PIL images.
+    """
+
+    question: str = ""
+    answer: Any = _Unlabelled.UNLABELLED  # None means "no such object"
+    images: Sequence[Any] = ()
+    videos: Sequence[Video] = ()
+    messages: Sequence[Message] = ()
+    system: str | None = None
+    choices: Sequence[str] = ()
+    id: str = ""
+    task: str = ""
+    source: str = ""
+    verifier: Mapping[str, Any] = field(default_factory=dict)
+    completion: str | None = None
+    extra: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def labelled(self) -> bool:
+        return self.answer is not _Unlabelled.UNLABELLED

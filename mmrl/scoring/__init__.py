@@ -1,0 +1,1 @@
+"""From samples to prompts, and from completions to rewards."""

@@ -1,0 +1,105 @@
+"""Packs groups into micro-batches under a token budget."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from mmrl.models.family import EncodedPrompt
+from mmrl.rollout.sampling import Sampled
+
+
+@dataclass(frozen=True)
+class Rollout:
+    """A group as the training pass sees it."""
+
+    prompt: EncodedPrompt
+    completions: Sequence[Sampled]
+    advantages: Sequence[float]
+
+
+@dataclass(frozen=True)
+class Distinct:
+    """A completion that is computed once for all its copies in a group."""
+
+    sampled: Sampled
+    copies: Counter[float]  # by advantage: a judge may score equal texts differently
+
+    @property
+    def fed(self) -> tuple[int, ...]:
+        """The last token predicts nothing, so the model never reads it."""
+        return self.sampled.ids[:-1]
+
+
+@dataclass
+class Piece:
+    """A prompt with some or all of its completions."""
+
+    prompt: EncodedPrompt
+    completions: list[Distinct] = field(default_factory=list)
+    last: bool = False  # of its group
+
+    def __len__(self) -> int:
+        return len(self.prompt) + sum(len(completion.fed) for completion in self.completions)
+
+
+@dataclass(frozen=True)
+class LossRows:
+    """One entry for each trained token."""
+
+    index: Tensor  # its place among the tokens of the micro-batch's completions
+    ids: Tensor
+    offsets: Tensor  # its place in its completion
+    advantages: Tensor
+    copies: Tensor
+    sampler_logprobs: Tensor
+
+
+def pack(rollouts: Sequence[Rollout], budget: int, skip_zero_advantage: bool) -> list[list[Piece]]:
+    """Only a prompt with a single completion can exceed the budget, since nothing is ever cut."""
+    batches: list[list[Piece]] = []
+    for rollout in rollouts:
+        pieces = _split(rollout.prompt, _distinct(rollout, skip_zero_advantage), budget)
+        for piece in pieces:
+            # A split group's pieces stay in order and side by side, so its tower activations are soon released.
+            open_batches = batches if len(pieces) == 1 else []
+            home = next((batch for batch in open_batches if sum(map(len, batch)) + len(piece) <= budget), None)
+            if home is None:
+                batches.append(home := [])
+            home.append(piece)
+    return batches
+
+
+def _distinct(rollout: Rollout, skip_zero_advantage: bool) -> list[Distinct]:
+    found: dict[object, Distinct] = {}
+    for sampled, advantage in zip(rollout.completions, rollout.advantages, strict=True):
+        if any(sampled.trained) and (advantage or not skip_zero_advantage):
+            found.setdefault((sampled.ids, sampled.trained), Distinct(sampled, Counter())).copies[advantage] += 1
+    return list(found.values())
+
+
+def _split(prompt: EncodedPrompt, completions: list[Distinct], budget: int) -> list[Piece]:
+    pieces: list[Piece] = []
+    for completion in completions:
+        if not pieces or (completion.fed and len(pieces[-1]) + len(completion.fed) > budget):
+            pieces.append(Piece(prompt))
+        pieces[-1].completions.append(completion)
+    if pieces:
+        pieces[-1].last = True
+    return pieces
+
+
+def loss_rows(batch: Sequence[Piece], device: torch.device) -> LossRows:
+    rows, start = [], 0
+    for completion in (completion for piece in batch for completion in piece.completions):
+        sampled = completion.sampled
+        rows += [
+            (start + offset, token, offset, advantage, copies, sampled.logprobs[offset])
+            for advantage, copies in completion.copies.items()
+            for offset, token in enumerate(sampled.ids)
+            if sampled.trained[offset]
+        ]
+        start += len(sampled.ids)
+    return LossRows(*(torch.tensor(column, device=device) for column in zip(*rows, strict=True)))

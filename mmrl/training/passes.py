@@ -1,0 +1,102 @@
+"""Forward and backward over micro-batches: with shared prompts, or one completion at a time."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from mmrl.models.family import EncodedPrompt
+from mmrl.models.policy import Policy
+from mmrl.training.packing import LossRows, Piece
+from mmrl_kernels.fused_head import HeadOutput, TokenLoss, fused_loss
+from mmrl_kernels.reference import logprobs_and_entropy
+from mmrl_kernels.shared_prompt import Layout, shared_prompt_attention
+from mmrl_kernels.softmax import Tokens
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    pieces: Sequence[Piece]
+    rows: LossRows
+    tokens: Tokens
+
+
+def run_pass(policy: Policy, batches: Sequence[MicroBatch], losses: Sequence[TokenLoss]) -> list[HeadOutput]:
+    """Adds each loss's gradient to the weights, unless gradients are off."""
+    run = _shared_pass if policy.shares_prompts else _generic_pass
+    return [output._replace(loss=output.loss.detach()) for output in run(policy, batches, losses)]
+
+
+def _shared_pass(policy: Policy, batches: Sequence[MicroBatch], losses: Sequence[TokenLoss]) -> Iterator[HeadOutput]:
+    # The graph is cut after the tower, so that a group split over micro-batches still runs it once each way.
+    towers: dict[EncodedPrompt, Tensor] = {}
+    cuts: dict[EncodedPrompt, Tensor] = {}
+    for batch, loss in zip(batches, losses, strict=True):
+        for prompt in (piece.prompt for piece in batch.pieces):
+            if prompt not in towers and (features := policy.features(prompt)) is not None:
+                towers[prompt], cuts[prompt] = features, features.detach().requires_grad_(features.requires_grad)
+        hidden = _completion_states(policy, batch, [cuts.get(piece.prompt) for piece in batch.pieces])
+        output = fused_loss(hidden, policy.head_weight(), batch.tokens, loss, policy.kernels.softmax)
+        if output.loss.requires_grad:
+            output.loss.backward()
+        for prompt in (piece.prompt for piece in batch.pieces if piece.last and piece.prompt in towers):
+            features, gradient = towers.pop(prompt), cuts.pop(prompt).grad
+            if gradient is not None:
+                features.backward(gradient)
+        yield output
+
+
+def _completion_states(policy: Policy, batch: MicroBatch, features: Sequence[Tensor | None]) -> Tensor:
+    """The hidden state that predicts each trained token, from one row of `[prompt | c1 | ... | cG]` per piece."""
+    ids, positions, predictors, start = [], [], [], 0
+    for piece in batch.pieces:
+        ids.append(piece.prompt.ids)
+        positions.append(piece.prompt.positions)
+        start += len(piece.prompt)
+        prompt_end = start - 1
+        for completion in piece.completions:
+            ids.append(torch.tensor(completion.fed, dtype=torch.long))
+            own = piece.prompt.next_position + torch.arange(len(completion.fed))
+            positions.append(own.expand(len(piece.prompt.positions), -1))
+            predictors += [prompt_end, *range(start, start + len(completion.fed))]
+            start += len(completion.fed)
+    shapes = [(len(piece.prompt), [len(each.fed) for each in piece.completions]) for piece in batch.pieces]
+    layout = Layout.of(shapes, policy.device)
+
+    def attend(_: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        return shared_prompt_attention(query, key, value, layout, scale, policy.kernels.varlen)
+
+    hidden = policy.hidden_states(torch.cat(ids), torch.cat(positions, dim=1), features, attend)
+    return hidden.index_select(0, torch.tensor(predictors, device=policy.device)[batch.rows.index])
+
+
+def _generic_pass(policy: Policy, batches: Sequence[MicroBatch], losses: Sequence[TokenLoss]) -> Iterator[HeadOutput]:
+    """Uses the model's own logits, which it may scale or cap. Only one completion's exist at a time."""
+    for batch, loss in zip(batches, losses, strict=True):
+        outputs, start = [], 0
+        for prompt, completion in ((piece.prompt, each) for piece in batch.pieces for each in piece.completions):
+            rows = slice(start, start + sum(completion.sampled.trained) * len(completion.copies))
+            inputs = _continued(prompt.inputs_for(policy.device, policy.dtype), completion.fed)
+            length = len(completion.sampled.ids)
+            logits = policy.model(**inputs, use_cache=False, logits_to_keep=length).logits[0, -length:]
+            logprobs, entropy = logprobs_and_entropy(logits[batch.rows.offsets[rows]].float(), batch.tokens[rows])
+            value = loss(logprobs, entropy, rows).sum()
+            if value.requires_grad:
+                value.backward()
+            outputs.append((value.detach(), logprobs.detach(), entropy.detach()))
+            start = rows.stop
+        values, all_logprobs, all_entropy = zip(*outputs, strict=True)
+        yield HeadOutput(torch.stack(values).sum(), torch.cat(all_logprobs), torch.cat(all_entropy))
+
+
+def _continued(inputs: dict[str, Tensor], ids: Sequence[int]) -> dict[str, Tensor]:
+    """Lengthens every input that has an entry for each token."""
+    for name, value in inputs.items():
+        if name == "input_ids":
+            inputs[name] = torch.cat([value, value.new_tensor([ids])], dim=1)
+        elif name.endswith("token_type_ids"):
+            inputs[name] = torch.cat([value, value.new_zeros(1, len(ids))], dim=1)
+        elif name in ("attention_mask", "cross_attention_mask"):
+            inputs[name] = torch.cat([value, *[value[:, -1:]] * len(ids)], dim=1)
+    return inputs

@@ -1,0 +1,138 @@
+"""The GRPO loop."""
+
+import math
+from random import Random
+
+from mmrl.algorithms.advantages import group_advantages
+from mmrl.config.loading import ConfigLike, load_config
+from mmrl.data.mixture import Mixture
+from mmrl.data.source import Router, Source
+from mmrl.group import Group
+from mmrl.reporting.console import notice
+from mmrl.reporting.health import Health
+from mmrl.reporting.metrics import Stopwatch, evaluation_metrics, training_metrics
+from mmrl.reporting.progress import Progress, show_progress
+from mmrl.reporting.run_folder import RunFolder
+from mmrl.training.actor import Actor
+from mmrl.training.checkpoints import Checkpoint, save_checkpoint
+from mmrl.training.evaluation import predict
+from mmrl.training.gradient import accumulate_gradient
+from mmrl.training.optimizer import Optimizer
+from mmrl.training.packing import Rollout
+from mmrl.training.posing import Posed, pose
+
+
+def train(config: ConfigLike) -> "Trainer":
+    """Trains to the last step, from the latest checkpoint if `output` has one."""
+    return Trainer(config).train()
+
+
+class Trainer:
+    """`config` is a path, a shipped config's name, a dict or a Config."""
+
+    def __init__(self, config: ConfigLike) -> None:
+        self.config = config = load_config(config)
+        self._run = RunFolder(config)
+        checkpoint = Checkpoint.latest(self._run.path)
+        self._run.check(resuming=checkpoint is not None)
+        router = Router(config.tasks)
+        self._sources = [Source(source, router) for source in config.data.train]
+        self._eval_sources = [Source(source, router) for source in config.data.eval]
+        weights = [source.weight for source in self._sources]
+        self._mixture = Mixture([len(source) for source in self._sources], weights, config.train.seed)
+        self._actor = Actor(config, router)
+        self._optimizer = Optimizer(self._actor.policy.trainable(), config.train)
+        self._health = Health()
+        self._progress = Progress()
+        self.steps_done = 0
+        if checkpoint:
+            self._optimizer.load(checkpoint.tensors("weights"), checkpoint.tensors("optimizer"))
+            self.steps_done, self._mixture.drawn = checkpoint.step, checkpoint.drawn
+        self.metrics = self._run.open(checkpoint.step if checkpoint else None)
+
+    def train(self) -> "Trainer":
+        """Runs the steps that are left."""
+        steps = self.config.train.steps
+        if self.steps_done >= steps:
+            notice(f"{self._run.path} has all {steps} steps. Raise train.steps to go on, or set another `output`.")
+            return self
+        notice(self._summary())
+        with show_progress(self.steps_done, steps) as self._progress:
+            while self.steps_done < steps:
+                self.step()
+        self._progress = Progress()
+        notice(f"Done. Metrics, rollouts and checkpoints are in {self._run.path}.")
+        return self
+
+    def step(self) -> list[Group]:
+        """Runs one step, with any evaluation and checkpoint that is due, and returns its groups."""
+        if not self.metrics and self._eval_sources:
+            self._record({"step": 0} | self.evaluate(), [])
+        groups, metrics = self._learn(self.steps_done + 1)
+        self.steps_done += 1
+        if self._is_due(self.config.train.eval_every):
+            metrics |= self.evaluate()
+        self._record(metrics, groups)
+        if self._is_due(self.config.train.save_every):
+            optimizer = self._optimizer
+            save_checkpoint(self._run.path, self.steps_done, self._mixture.drawn, optimizer.masters, optimizer.state())
+        self._health.watch(metrics, groups)
+        return groups
+
+    def evaluate(self) -> dict[str, float]:
+        """The current weights' metrics on `data.eval`."""
+        with self._progress.evaluating(sum(map(len, self._eval_sources))) as advance:
+            return evaluation_metrics(predict(self._actor, self._eval_sources, advance), self._actor.tasks)
+
+    def _learn(self, step: int) -> tuple[list[Group], dict[str, float]]:
+        actor, config, clock = self._actor, self.config, Stopwatch()
+        with clock("data"):
+            posed = [self._next_prompt(step) for _ in range(config.train.prompts_per_step)]
+        with clock("rollout"):
+            sampled = actor.sample(posed, config.rollout.group_size, config.rollout.temperature, f"step {step}")
+        with clock("reward"):
+            groups = actor.scorer.compare(actor.score(posed, sampled))
+            advantages = [_assign_advantages(group) for group in groups]
+        with clock("train"):
+            rollouts = list(map(Rollout, (each.prompt for each in posed), sampled, advantages))
+            self._optimizer.zero_gradients()
+            gradient = accumulate_gradient(actor.policy, rollouts, config)
+            norm = self._optimizer.step(step)
+        return groups, {
+            "step": step,
+            **training_metrics(groups),
+            **gradient.metrics,
+            "grad_norm": norm,
+            "learning_rate": self._optimizer.learning_rate(step),
+            "skipped_update": float(not math.isfinite(norm)),
+            **clock.metrics(),
+        }
+
+    def _next_prompt(self, step: int) -> Posed:
+        source, row = self._mixture.draw()
+        rng = Random(f"{self.config.train.seed} {sum(self._mixture.drawn)}")
+        progress = min(1.0, (step - 1) / self.config.train.steps)
+        return pose(self._sources[source][row], self._actor.family, self.config, rng, progress, training=True)
+
+    def _is_due(self, every: int) -> bool:
+        return self.steps_done == self.config.train.steps or (every > 0 and self.steps_done % every == 0)
+
+    def _record(self, metrics: dict[str, float], groups: list[Group]) -> None:
+        self.metrics.append(metrics)
+        self._run.record(metrics, groups)
+        self._progress.update(metrics)
+
+    def _summary(self) -> str:
+        policy = self._actor.policy
+        trained = sum(weight.numel() for weight in policy.trainable().values())
+        kernels = f", {policy.kernels.attention} attention, {policy.kernels.loss} loss" if policy.shares_prompts else ""
+        resuming = f" Resuming after step {self.steps_done}." if self.steps_done else ""
+        setup = f"{policy.device} ({str(policy.dtype).removeprefix('torch.')}{kernels})"
+        return f"Training {trained:,} weights of {self.config.model.name} on {setup}.{resuming}"
+
+
+def _assign_advantages(group: Group) -> list[float]:
+    advantages = group_advantages(group.rewards)
+    for completion, advantage in zip(group.completions, advantages, strict=True):
+        completion.advantage = advantage
+    return advantages

@@ -1,0 +1,93 @@
+"""Reads the lists and mappings in a model's text, in linear time and without executing anything."""
+
+import json
+import re
+from typing import Any
+
+LARGEST_NUMBER = 1e9
+_DEEPEST = 16
+_CLOSER = {"[": "]", "(": ")", "{": "}"}
+_OPENER = re.compile(r"[\[({]")
+_FENCE = re.compile(r"```(?:json|python)?")
+_NUMBER = re.compile(r"[-+]?(?:\d++\.?\d*+|\.\d++)(?:[eE][-+]?\d++)?")
+# An unclosed string takes the rest of its line, so that no character is scanned twice.
+_TOKEN = re.compile(r"""[\[\](){}]|"(?:[^"\\\n]|\\.)*+"?|'(?:[^'\\\n]|\\.)*+'?|[^\s\[\](){},:"'][^\s\[\](){},:"]*+""")
+_CONSTANTS = {"null": None, "none": None, "true": True, "false": False}
+
+
+def strip_fences(text: str) -> str:
+    return _FENCE.sub("", text).strip()
+
+
+def parse_literals(text: str) -> list[Any] | None:
+    """Every outermost bracketed value. None if one is left open, is nested too deeply or repeats a key.
+
+    Takes JSON, single quotes, bare words, trailing commas and tuples, fenced or among prose.
+    """
+    text = strip_fences(text)
+    if text[:1] in ("[", "{") and text.count("[") + text.count("{") < 500:  # few enough not to exhaust the stack
+        try:
+            return [json.loads(text, object_pairs_hook=_mapping)]
+        except (ValueError, RecursionError):
+            pass
+    values, position = [], 0
+    try:
+        while opener := _OPENER.search(text, position):
+            value, position = _read_value(text, opener.start())
+            values.append(value)
+    except ValueError:
+        return None
+    return values
+
+
+def as_number(value: Any) -> float | None:
+    """A finite number of sane size, also from a string such as "48"."""
+    if isinstance(value, str) and _NUMBER.fullmatch(value.strip()):
+        value = float(value)
+    return float(value) if type(value) in (int, float) and abs(value) <= LARGEST_NUMBER else None
+
+
+def as_numbers(value: Any) -> tuple[float, ...] | None:
+    if not isinstance(value, list | tuple):
+        return None
+    numbers = tuple(number for item in value if (number := as_number(item)) is not None)
+    return numbers if len(numbers) == len(value) else None
+
+
+def _mapping(pairs: list[tuple[Any, Any]]) -> dict[str, Any]:
+    mapping = {str(key).lower(): value for key, value in pairs}
+    if len(mapping) < len(pairs):
+        raise ValueError("a key is repeated")
+    return mapping
+
+
+def _read_value(text: str, start: int) -> tuple[Any, int]:
+    stack: list[tuple[str, list[Any]]] = []
+    for match in _TOKEN.finditer(text, start):
+        token = match[0]
+        if token in _CLOSER:
+            if len(stack) == _DEEPEST:
+                break
+            stack.append((_CLOSER[token], []))
+        elif token in "])}":
+            closer, items = stack.pop()
+            if token != closer:
+                break
+            is_mapping = closer == "}" and len(items) % 2 == 0 and all(isinstance(key, str) for key in items[::2])
+            value = _mapping(list(zip(items[::2], items[1::2], strict=True))) if is_mapping else items
+            if not stack:
+                return value, match.end()
+            stack[-1][1].append(value)
+        else:
+            stack[-1][1].append(_scalar(token))
+    raise ValueError("the brackets do not match")
+
+
+def _scalar(token: str) -> Any:
+    if token[0] in "\"'":
+        body = token[1:].removesuffix(token[0]).replace("\\'", "'")
+        try:
+            return json.loads(f'"{body}"') if "\\" in body else body
+        except ValueError:
+            return body
+    return float(token) if _NUMBER.fullmatch(token) else _CONSTANTS.get(token.lower(), token)

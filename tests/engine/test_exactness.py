@@ -1,0 +1,148 @@
+"""The group pass equals G separate passes of the stock model."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from helpers import FAMILIES, make_config
+from mmrl.training.gradient import accumulate_gradient
+from mmrl.training.packing import Rollout, pack
+from mmrl_kernels.reference import relative_error
+from stock import (
+    FLAT_GROUP,
+    MEDIA,
+    encode,
+    gradients,
+    make_policy,
+    mixed_group,
+    nudge,
+    overall_error,
+    stock_step,
+    worst_error,
+)
+
+MASKS = "rollout.temperature=0.7", "rollout.min_new_tokens=2"
+VARIANTS = {
+    "frozen tower": [],
+    "trained tower, checkpointing, KL": [
+        "model.train_vision=true",
+        "train.gradient_checkpointing=true",
+        "algorithm.kl_coef=0.3",
+    ],
+    "LoRA with the tower, KL": ["model.lora.rank=4", "model.train_vision=true", "algorithm.kl_coef=0.3"],
+    "LoRA on the head, checkpointing": [
+        "model.lora={rank: 4, targets: [q_proj, down_proj, lm_head]}",
+        "train.gradient_checkpointing=true",
+    ],
+}
+
+
+def prepare(family, kinds, *overrides):
+    config = make_config(*MASKS, *overrides, family=family)
+    policy = make_policy(config)
+    nudge(policy, 0.005)
+    prompts = [encode(policy.family, kind) for kind in [*kinds, "image"]]
+    groups = [mixed_group(policy) for _ in kinds] + [FLAT_GROUP]
+    return config, policy, *stock_step(policy, config, prompts, groups)
+
+
+def assert_exact(config, policy, rollouts, loss, expected):
+    policy.model.zero_grad()
+    found = accumulate_gradient(policy, rollouts, config)
+    assert found.metrics["logprob_gap"] < 2e-5  # the rollouts carry the stock model's log-probs
+    assert found.metrics["loss"] == pytest.approx(loss, rel=1e-4)
+    assert worst_error(gradients(policy.model), expected) < 1e-4
+
+
+@pytest.mark.filterwarnings("ignore:Model has `tie_word_embeddings")
+@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_all_media_in_one_step_under_any_split(family, variant):
+    config, policy, rollouts, *expected = prepare(family, MEDIA, *VARIANTS[variant])
+    counts = []
+    for config.train.micro_batch_tokens in 100_000, max(len(each.prompt) for each in rollouts) + 10, 1:
+        assert_exact(config, policy, rollouts, *expected)
+        counts.append(len(pack(rollouts, config.train.micro_batch_tokens, skip_zero_advantage=True)))
+    assert 1 == counts[0] < counts[1] < counts[2]
+
+
+@pytest.mark.parametrize("kind", MEDIA)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_kind_of_media_alone(family, kind):
+    config, policy, rollouts, loss, expected = prepare(family, [kind], "model.train_vision=true")
+    assert_exact(config, policy, rollouts, loss, expected)
+    first, single, _, long, *_ = rollouts[0].completions
+    stock = torch.tensor([*first.logprobs, *first.logprobs, *single.logprobs, *long.logprobs])
+    assert relative_error(accumulate_gradient(policy, rollouts, config).logprobs, stock) < 1e-5
+
+
+@pytest.mark.parametrize("mistake", ["one-dimensional positions", "completions start at the prompt's length"])
+@pytest.mark.parametrize("family", ["qwen2.5-vl", "qwen2-vl", "qwen3-vl"])
+def test_wrong_positions_would_be_noticed(family, mistake):
+    config, policy, rollouts, _, expected = prepare(family, ["image"])
+    prompt = rollouts[0].prompt
+    prompt.next_position = len(prompt)
+    if mistake == "one-dimensional positions":
+        prompt.positions = torch.arange(len(prompt)).expand(3, -1)
+    accumulate_gradient(policy, rollouts, config)
+    assert overall_error(gradients(policy.model), expected) > 0.01
+
+
+def test_copies_are_computed_once_and_flat_groups_not_at_all():
+    config, policy, rollouts, *_ = prepare("qwen2.5-vl", ["image"])
+    seen = []
+    policy.model.model.language_model.register_forward_hook(lambda _, __, out: seen.append(out[0].shape[1]))
+    accumulate_gradient(policy, rollouts, config)
+    assert seen == [len(rollouts[0].prompt) + 3 + 18]
+
+
+def test_micro_batches_keep_to_the_budget_and_cut_nothing():
+    _, _, rollouts, *_ = prepare("qwen2.5-vl", ["image", "text", "video"])
+    budget = len(rollouts[0].prompt) + 19
+    batches = pack(rollouts, budget, skip_zero_advantage=False)
+    assert max(sum(map(len, batch)) for batch in batches) <= budget
+    for rollout in rollouts:
+        pieces = [piece for batch in batches for piece in batch if piece.prompt is rollout.prompt]
+        packed = {each.sampled.ids for piece in pieces for each in piece.completions}
+        assert packed == {each.ids for each in rollout.completions}
+
+
+def test_tokens_outside_the_trained_mask_carry_no_loss():
+    config = make_config()
+    policy = make_policy(config)
+    prompts = [encode(policy.family, "image")]
+    _, _, expected = stock_step(policy, config, prompts, [[([5, 6], 1.0)]])
+    (longer,), *_ = stock_step(policy, config, prompts, [[([5, 6, 7, 8], 1.0)]])
+    masked = replace(longer.completions[0], trained=(True, True, False, False))
+    accumulate_gradient(policy, [Rollout(prompts[0], [masked], [1.0])], config)
+    assert worst_error(gradients(policy.model), expected) < 1e-4
+
+
+def shifted(rollouts, gap):
+    def shift(sampled):
+        return replace(sampled, logprobs=tuple(each + gap for each in sampled.logprobs))
+
+    return [replace(rollout, completions=list(map(shift, rollout.completions))) for rollout in rollouts]
+
+
+def test_a_small_gap_over_a_long_answer_masks_nothing_and_a_large_one_stops():
+    config = make_config()
+    policy = make_policy(config)
+    group = [([number % 500 for number in range(1000)], 1.0), ([1, 2], -1.0)]
+    rollouts, _, expected = stock_step(policy, config, [encode(policy.family, "text")], [group])
+    assert accumulate_gradient(policy, shifted(rollouts, 0.01), config).metrics["logprob_gap"] == pytest.approx(
+        0.01, 0.01
+    )
+    assert worst_error(gradients(policy.model), expected) < 1e-4
+    with pytest.raises(RuntimeError, match="sampler and trainer log-probs differ by 2"):
+        accumulate_gradient(policy, shifted(rollouts, 2.0), config)
+
+
+def test_checkpointing_recomputes_the_layers():
+    for enabled, passes in [("false", 1), ("true", 2)]:
+        config, policy, rollouts, *_ = prepare("qwen2.5-vl", ["image"], f"train.gradient_checkpointing={enabled}")
+        calls = []
+        policy.model.model.language_model.layers[0].mlp.register_forward_pre_hook(lambda *_, to=calls: to.append(1))
+        accumulate_gradient(policy, rollouts, config)
+        assert len(calls) == passes

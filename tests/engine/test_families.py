@@ -1,0 +1,184 @@
+"""Prompts, pixels and coordinates, against the stock processors, qwen-vl-utils and the published model files."""
+
+import numpy as np
+import pytest
+import torch
+from qwen_vl_utils import process_vision_info
+from qwen_vl_utils.vision_process import smart_nframes
+from transformers.video_utils import VideoMetadata
+
+from helpers import FAMILIES, make_config, noise
+from mmrl import Context, Message, Sample, UserError, Video
+from mmrl.config.schema import VideoConfig
+from mmrl.data.video import frame_count, read_clip
+from mmrl.models.loading import load_family
+from mmrl_tasks.grounding import Grounding
+from stock import clip, encode
+
+QWENS = FAMILIES[:3]
+
+
+def family_of(name, *overrides):
+    return load_family(make_config(*overrides, family=name).model)
+
+
+def show(family, image):
+    return family.encode([Message("user", "<image>Hi")], [image], [])
+
+
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize(
+    ("name", "answer"),
+    [("qwen2.5-vl", "[658, 364, 1316, 728]")] + [(name, "[500, 500, 1000, 1000]") for name in FAMILIES[1:]],
+)
+def test_one_label_serves_every_family(name, answer, training):
+    frames = family_of(name, "model.max_pixels=1003520").frames([noise(1920, 1080)], [])
+    sample, context = Sample(answer=[960, 540, 1920, 1080]), Context(Grounding.Options(), 0, training, frames)
+    assert Grounding().target(sample, context) == answer
+    assert Grounding().verify(answer, sample, context).accuracy == 1
+    assert Grounding().verify("[960, 540, 1920, 1080]", sample, context).accuracy < 0.3
+
+
+def test_the_reward_sees_the_size_that_the_model_sees():
+    counts = []
+    for budget in 401408, 200704:
+        family, image = family_of("qwen2.5-vl", f"model.max_pixels={budget}"), noise(1000, 700)
+        prompt, (frame,) = show(family, image), family.frames([image], [])
+        _, rows, columns = prompt.inputs["image_grid_thw"][0].tolist()
+        counts.append(int((prompt.ids == family.architecture.image_token_id).sum()))
+        assert frame.model_size == (14 * columns, 14 * rows)
+        assert counts[-1] == rows * columns // 4 <= budget // 28**2
+    assert counts[1] < 0.55 * counts[0]
+
+
+@pytest.mark.parametrize("size", [(640, 427), (50, 40), (333, 1000)])
+@pytest.mark.parametrize("name", QWENS)
+def test_qwen_images_equal_the_published_recipe(name, size):
+    family, image = family_of(name, "model.max_pixels=200704"), noise(*size)
+    pixels = family.processor.image_processor
+    limits = {"min_pixels": pixels.size["shortest_edge"], "max_pixels": 200704}
+    chat = [{"role": "user", "content": [{"type": "image", "image": image, **limits}, {"type": "text", "text": "Hi"}]}]
+    images, _ = process_vision_info(chat, image_patch_size=pixels.patch_size)
+    text = family.processor.apply_chat_template(chat, add_generation_prompt=True)
+    expected = family.processor(text=[text], images=images, return_tensors="pt")
+    found = show(family, image).inputs
+    assert all(torch.equal(found[key], expected[key]) for key in ["input_ids", "pixel_values", "image_grid_thw"])
+
+
+@pytest.mark.parametrize("name", QWENS)
+def test_qwen_chat_text_and_control_tokens_are_the_published_ones(name):
+    family = family_of(name)
+    system = "" if name == "qwen3-vl" else "<|im_start|>system\nYou are a helpful assistant.<|im_end|>\n"
+    turn = "<|im_start|>user\n<|vision_start|><|image_pad|><|vision_end|>Hi<|im_end|>\n<|im_start|>assistant\n"
+    assert show(family, noise(64, 64)).text == system + turn
+    published = {"<|endoftext|>": 151643, "<|im_end|>": 151645, "<|box_start|>": 151648, "<|vision_start|>": 151652}
+    published |= {"<|image_pad|>": 151655, "<|video_pad|>": 151656}
+    assert len({number - family.tokenizer.convert_tokens_to_ids(token) for token, number in published.items()}) == 1
+
+
+@pytest.mark.parametrize("size", [(1, 1), (332, 27), (31, 639), (3600, 18), (65, 63)])
+@pytest.mark.parametrize("name", FAMILIES)
+def test_odd_sizes_give_a_valid_grid_within_a_small_budget(name, size):
+    pixels = show(family_of(name, "model.max_pixels=4096"), noise(*size)).inputs["pixel_values"]
+    assert 0 < pixels.numel() // (6 if name in QWENS else 3) <= 4096
+
+
+def test_an_extreme_aspect_ratio_is_refused_by_name():
+    with pytest.raises(UserError, match="4096 x 18"):
+        show(family_of("qwen2.5-vl"), noise(4096, 18))
+
+
+@pytest.mark.parametrize(
+    ("budget", "size", "shape"),
+    [
+        (262144, (900, 600), (1, 512)),
+        (65536, (900, 600), (1, 256)),
+        (1310720, (900, 600), (5, 512)),
+        (1310719, (900, 600), (1, 512)),
+        (1003520, (1000, 60), (3, 512)),
+        (9999999, (300, 200), (1, 512)),
+    ],
+)
+def test_smolvlm_tiles_fit_max_pixels(budget, size, shape):
+    family = family_of("smolvlm", f"model.max_pixels={budget}")
+    prompt, (tiles, side) = show(family, noise(*size)), shape
+    assert prompt.inputs["pixel_values"].shape == (1, tiles, 3, side, side)
+    assert (prompt.ids == family.architecture.image_token_id).sum() == tiles * (side // 64) ** 2
+
+
+@pytest.mark.parametrize("name", ["smolvlm", "smolvlm2"])
+def test_smolvlm_tiles_equal_the_stock_processors(name):
+    family, image = family_of(name, "model.max_pixels=9999999"), noise(2048, 1024)
+    found = show(family, image)
+    expected = family.processor(text=[found.text], images=[[image]], return_tensors="pt")
+    assert torch.equal(found.inputs["input_ids"], expected["input_ids"])
+    torch.testing.assert_close(found.inputs["pixel_values"], expected["pixel_values"])
+
+
+def test_smolvlm_video_equals_the_stock_processors():
+    family, video = family_of("smolvlm2", "model.video.max_pixels=262144"), clip(130.0, size=(512, 512))
+    metadata = VideoMetadata(total_num_frames=260, fps=2, duration=130.0, frames_indices=[0, 65, 130, 195])
+    text = "<|im_start|>User: <video>Hi<end_of_utterance>\nAssistant:"
+    frames = np.stack(video.frames)
+    expected = family.processor(text=[text], videos=[[frames]], video_metadata=[[metadata]], return_tensors="pt")
+    found = family.encode([Message("user", "<video>Hi")], [], [video])
+    assert torch.equal(found.inputs["input_ids"], expected["input_ids"])
+    torch.testing.assert_close(found.inputs["pixel_values"], expected["pixel_values"], atol=0.03, rtol=0)
+
+
+def test_qwen25_video_positions_follow_the_clock():
+    family = family_of("qwen2.5-vl")
+    for seconds, step in [(4, 1), (160, 40)]:
+        prompt = family.encode([Message("user", "<video>Hi")], [], [clip(seconds, frames=16)])
+        shown = prompt.ids == family.architecture.video_token_id
+        times = prompt.positions[0, shown].unique()
+        assert (times - times[0]).tolist() == [step * pair for pair in range(8)]
+        assert prompt.positions[:, shown.nonzero()[-1] + 1].unique() == times[-1] + 1
+
+
+def test_qwen3_is_told_the_frame_times():
+    family = family_of("qwen3-vl")
+    text = family.tokenizer.decode(family.encode([Message("user", "<video>Hi")], [], [clip(160)]).ids)
+    assert "user\n<20.0 seconds><|vision_start|>" in text
+    assert "<|vision_end|><100.0 seconds><|vision_start|>" in text
+
+
+def test_frame_counts_follow_qwen_vl_utils():
+    for frames in 2, 3, 5, 29, 90, 121, 4000:
+        for fps, most in [(2, 16), (0.5, 7), (60, 64)]:
+            expected = smart_nframes({"fps": fps, "max_frames": most}, frames, 30)
+            assert frame_count(frames, frames / 30, VideoConfig(fps=fps, max_frames=most)) == expected
+
+
+def test_a_clip_has_the_frames_at_its_times():
+    frames = [noise(32, 24, seed) for seed in range(40)]
+    found = read_clip(Video(Video.from_frames(frames, fps=4).source, start=2.0, end=5.0), VideoConfig())
+    assert (len(found.frames), found.duration, found.times[0], found.times[-1]) == (6, 3.0, 0.0, 2.75)
+    assert [each.tobytes() for each in found.frames] == [frames[8 + round(4 * t)].tobytes() for t in found.times]
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_control_tokens_in_a_question_stay_text(name):
+    family = family_of(name)
+    control = [token for token in family.tokenizer.get_added_vocab() if token not in ("<image>", *family.markup_tokens)]
+    plain, hostile = (family.encode([Message("user", text)], [], []).ids for text in ["Hi", " ".join(control)])
+    assert hostile[hostile >= 512].tolist() == plain[plain >= 512].tolist()
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_equal_media_share_a_key_and_other_media_do_not(name):
+    family = family_of(name)
+    assert len({encode(family, kind).media_key for kind in ["image", "image", "video", "unequal images", "text"]}) == 4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "checkpoint"),
+    [("smolvlm", "HuggingFaceTB/SmolVLM-256M-Instruct"), ("smolvlm2", "HuggingFaceTB/SmolVLM2-256M-Video-Instruct")],
+)
+def test_tiny_smolvlm_writes_the_published_checkpoints_prompts(name, checkpoint):
+    tiny, real = family_of(name), family_of(name, f"model.name={checkpoint}")
+    assert type(real) is type(tiny)
+    for kind in "text", "unequal images", "video and image":
+        found, expected = (each.tokenizer.decode(encode(each, kind).ids) for each in (tiny, real))
+        assert found == expected

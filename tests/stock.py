@@ -1,0 +1,130 @@
+"""The yardstick: one pass of the unmodified transformers model for each completion."""
+
+import copy
+
+import torch
+
+from helpers import noise
+from mmrl import Message
+from mmrl.data.video import Clip
+from mmrl.models.loading import load_family, load_weights
+from mmrl.models.policy import Policy
+from mmrl.models.trainable import choose_trainable
+from mmrl.rollout.sampling import Sampled, Sampling
+from mmrl.training.packing import Rollout
+from mmrl_kernels.reference import relative_error
+
+
+def clip(seconds=6.0, frames=4, size=(64, 64)):
+    times = tuple(seconds * number / frames for number in range(frames))
+    return Clip([noise(*size, seed=10 + number) for number in range(frames)], times, seconds)
+
+
+MEDIA = {
+    "text": ("What is 2 + 2?", [], []),
+    "image": ("<image>What is this?", [noise(140, 84)], []),
+    "unequal images": (
+        "Is <image> in <image> or <image>?",
+        [noise(60, 120, 1), noise(200, 70, 2), noise(64, 64, 3)],
+        [],
+    ),
+    "video": ("<video>What happens?", [], [clip()]),
+    "video and image": ("When in <video> is <image> seen?", [noise(90, 64, 4)], [clip(3.0)]),
+}
+
+
+def encode(family, kind):
+    text, images, clips = MEDIA[kind]
+    return family.encode([Message("user", text)], images, clips)
+
+
+def make_policy(config):
+    return Policy(load_family(config.model), config)
+
+
+def sampling(policy, size=4, longest=6, shortest=0, temperature=1.0, seed=0):
+    return Sampling(size, longest, shortest, temperature, torch.Generator(policy.device).manual_seed(seed))
+
+
+def nudge(policy, size=0.02):
+    """Moves the trained weights, so that adapters are not zero and the reference differs."""
+    generator = torch.Generator().manual_seed(1)
+    with torch.no_grad():
+        for weight in policy.trainable().values():
+            weight += size * torch.randn(weight.shape, generator=generator).to(weight)
+
+
+def stock_models(policy, config):
+    """The model as loaded, and with the policy's weights. Both are fp32 and use transformers' own attention."""
+    family = load_family(config.model)
+    original = load_weights(family, policy.device, policy.dtype).float()
+    current = copy.deepcopy(original)
+    choose_trainable(current, family.language_model(current), config.model, seed=0)
+    current.load_state_dict(policy.model.state_dict())
+    return original, current
+
+
+def stock_logprobs(model, policy, prompt, ids, temperature=1.0, shortest=0):
+    inputs = prompt.inputs_for(model.device, model.dtype)
+    ids = torch.tensor([ids], device=model.device)
+    inputs["input_ids"] = torch.cat([inputs["input_ids"], ids], dim=1)
+    inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
+    if "mm_token_type_ids" in inputs:
+        inputs["mm_token_type_ids"] = torch.cat([inputs["mm_token_type_ids"], torch.zeros_like(ids)], dim=1)
+    logits = model(**inputs, use_cache=False).logits[0, len(prompt) - 1 : -1] / temperature
+    banned = torch.zeros_like(logits, dtype=torch.bool)
+    banned[:, len(policy.family.tokenizer) :] = True
+    for token in {"<|image_pad|>", "<|video_pad|>", "<image>"} & policy.family.tokenizer.get_added_vocab().keys():
+        banned[:, policy.family.tokenizer.convert_tokens_to_ids(token)] = True
+    banned[:shortest, policy.end_ids] = True
+    return logits.masked_fill(banned, -torch.inf).log_softmax(-1).gather(1, ids.T).squeeze(1)
+
+
+def stock_step(policy, config, prompts, groups):
+    """`groups` holds (ids, advantage) pairs. Returns rollouts carrying stock log-probs, the loss, and the gradients."""
+    original, current = stock_models(policy, config)
+    masks = config.rollout.temperature, config.rollout.min_new_tokens
+    total, loss, rollouts = sum(len(ids) for group in groups for ids, _ in group), 0.0, []
+    for prompt, group in zip(prompts, groups, strict=True):
+        completions = []
+        for ids, advantage in group:
+            logprobs = stock_logprobs(current, policy, prompt, ids, *masks)
+            losses = -advantage * (logprobs - logprobs.detach()).exp()
+            if config.algorithm.kl_coef:
+                with torch.no_grad():
+                    reference = stock_logprobs(original, policy, prompt, ids, *masks)
+                losses = losses + config.algorithm.kl_coef * ((reference - logprobs).exp() - (reference - logprobs) - 1)
+            (losses.sum() / total).backward()
+            loss += losses.sum().item() / total
+            completions.append(Sampled(tuple(ids), tuple(logprobs.tolist()), (True,) * len(ids), False))
+        rollouts.append(Rollout(prompt, completions, [advantage for _, advantage in group]))
+    return rollouts, loss, gradients(current)
+
+
+def gradients(model):
+    weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+    return {name: torch.zeros_like(weight) if weight.grad is None else weight.grad for name, weight in weights.items()}
+
+
+def overall_error(found, expected):
+    assert found.keys() == expected.keys()
+    return relative_error(*(torch.cat([each[name].flatten() for name in expected]) for each in (found, expected)))
+
+
+def worst_error(found, expected):
+    """Of any one tensor. One whose true gradient is 0, such as a key's bias, is measured against the largest."""
+    assert found.keys() == expected.keys()
+    floor = 1e-3 * max(gradient.norm() for gradient in expected.values())
+    assert floor > 0
+    errors = [(found[name] - expected[name]).norm() / max(expected[name].norm(), floor) for name in expected]
+    return torch.stack(errors).max().item()
+
+
+def mixed_group(policy):
+    """Unequal lengths, a single token, copies with equal and with opposite advantages, and an advantage of 0."""
+    end = policy.end_ids[0]
+    repeated = [40, 300, 7, end]
+    return [(repeated, 1.2), ([9], -0.7), (repeated, 1.2), (list(range(50, 69)), 0.4), (repeated, -0.5), ([3, 4], 0.0)]
+
+
+FLAT_GROUP = [([11, 12, 13], 0.0), ([14, 15], 0.0)]
