@@ -5,8 +5,8 @@ model:
   max_pixels: 65536
 data:
   train:
-    - recipe: {name: shapes, count: 200, seed: 0}
+    - recipe: {name: shapes, count: 160, seed: 0}
   eval:
     - recipe: {name: shapes, count: 130, seed: 1}
 rollout: {group_size: 16, max_new_tokens: 4}
-train: {steps: 75, prompts_per_step: 8, learning_rate: 2e-4, schedule: linear, warmup_steps: 3, eval_every: 25}
+train: {steps: 50, prompts_per_step: 8, learning_rate: 2e-4, schedule: linear, warmup_steps: 3, eval_every: 25}
