@@ -1,8 +1,8 @@
 import os
+from contextlib import suppress
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when the kernels are imported
@@ -13,10 +13,12 @@ os.environ |= {
     "WANDB_MODE": "offline",
 }
 
-settings.register_profile(
-    "seeded", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
-)
-settings.load_profile("seeded")
+with suppress(ImportError):  # the GPU tests run without it
+    from hypothesis import HealthCheck, settings
+
+    quiet = list(HealthCheck)
+    settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, suppress_health_check=quiet)
+    settings.load_profile("seeded")
 
 
 @pytest.fixture(autouse=True)

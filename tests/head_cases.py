@@ -2,7 +2,6 @@
 
 import torch
 
-from mmrl.algorithms.losses import ClippedLoss
 from mmrl_kernels.fused_head import fused_logprobs, fused_loss
 from mmrl_kernels.reference import logprobs_and_entropy, relative_error
 from mmrl_kernels.softmax import BANNED, BANNED_EARLY, Tokens
@@ -42,18 +41,25 @@ def assert_close(found, expected, tolerance):
         assert relative_error(one, other) < tolerance or (one - other).abs().max() < 1e-7
 
 
-def check_fused_loss(softmax, case, device, dtype, tolerance):
+def grpo_formula(advantages, weights, old, reference, kl_coef):
+    def loss(logprobs, entropy, rows):
+        ratio, gap = (logprobs - old[rows]).exp(), reference[rows] - logprobs
+        surrogate = torch.minimum(ratio * advantages[rows], ratio.clamp(0.8, 1.2) * advantages[rows])
+        return weights[rows] * (kl_coef * (gap.exp() - gap - 1) - surrogate)
+
+    return loss
+
+
+def check_fused_loss(softmax, case, device, dtype, tolerance, make_loss=grpo_formula):
     """Off-policy, with clipping active, importance weights and KL."""
     hidden, weight, tokens = make_case(case, device, dtype)
     inputs, logprobs, entropy = exact(hidden, weight, tokens)
     steps = torch.arange(len(hidden), device=device)
     advantages, weights = (steps * 2.3 + 1).sin().double(), 0.5 + (steps % 3).double()
     old, reference = logprobs.detach() + 0.5 * (steps * 1.1).sin(), logprobs.detach() + (steps * 0.7).cos()
-    ratio, gap = (logprobs - old).exp(), reference - logprobs
-    surrogate = torch.minimum(ratio * advantages, ratio.clamp(0.8, 1.2) * advantages)
-    expected = (weights * (0.1 * (gap.exp() - gap - 1) - surrogate)).sum()
+    expected = grpo_formula(advantages, weights, old, reference, 0.1)(logprobs, entropy, slice(None)).sum()
 
-    output = fused_loss(hidden, weight, tokens, ClippedLoss(advantages, weights, old, reference, 0.1), softmax, case[3])
+    output = fused_loss(hidden, weight, tokens, make_loss(advantages, weights, old, reference, 0.1), softmax, case[3])
     assert_close(output[1:], [logprobs, entropy], 2e-5)
     # A log-prob of -50,000 has an fp32 spacing of 0.004, which the ratio inherits.
     tolerance = max(tolerance, 2e-7 * logprobs.abs().max().item())

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from mmrl_kernels.matmul import wide_matmul
+from mmrl_kernels.matmul import Matmul
 
 _FIRST_CAPACITY = 16
 
@@ -15,7 +15,7 @@ _FIRST_CAPACITY = 16
 class DecodeCache:
     """Keys and values of a batch of groups. Each prompt starts with one row; rows fork and leave through `select`."""
 
-    def __init__(self, layers: Sequence[tuple[Tensor, Tensor]], prompt_lengths: Sequence[int]) -> None:
+    def __init__(self, layers: Sequence[tuple[Tensor, Tensor]], prompt_lengths: Sequence[int], matmul: Matmul) -> None:
         """`layers` holds each layer's keys and values for the prompts end to end, as `[tokens, key heads, dim]`."""
 
         def padded(packed: Tensor) -> Tensor:
@@ -30,6 +30,7 @@ class DecodeCache:
         self._shared = [[padded(part) for part in layer] for layer in layers]  # [prompts, key heads, tokens, dim]
         shape = (rows, sample.shape[1], _FIRST_CAPACITY, sample.shape[2])
         self._own = [[part.new_empty(shape) for part in layer] for layer in layers]
+        self._matmul = matmul
         self._filled = [0] * len(layers)
 
     def select(self, rows: Tensor) -> None:
@@ -51,13 +52,13 @@ class DecodeCache:
         own_keys, own_values = self._append(layer, key, value)
         shared_keys, shared_values = self._shared[layer]
         query = query.unflatten(1, (key.shape[1], -1))  # [rows, key heads, queries per key head, dim]
-        shared_scores = wide_matmul(self._by_prompt(query), shared_keys.mT)
+        shared_scores = self._matmul(self._by_prompt(query), shared_keys.mT)
         shared_scores.masked_fill_(self._padding[:, None, None], -torch.inf)
-        scores = torch.cat([self._by_row(shared_scores), wide_matmul(query, own_keys.mT)], dim=-1)
+        scores = torch.cat([self._by_row(shared_scores), self._matmul(query, own_keys.mT)], dim=-1)
         weights = scores.mul_(scale).softmax(-1).to(value.dtype)
         shared_weights, own_weights = weights.split([shared_keys.shape[2], own_keys.shape[2]], dim=-1)
-        output = self._by_row(wide_matmul(self._by_prompt(shared_weights), shared_values))
-        return (output + wide_matmul(own_weights, own_values)).flatten(1, 2).to(value.dtype)
+        output = self._by_row(self._matmul(self._by_prompt(shared_weights), shared_values))
+        return (output + self._matmul(own_weights, own_values)).flatten(1, 2).to(value.dtype)
 
     def _append(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         filled = self._filled[layer]

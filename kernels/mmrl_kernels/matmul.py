@@ -1,7 +1,11 @@
 """Matrix products whose result is never rounded to 16 bits."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
+
+Matmul = Callable[[Tensor, Tensor], Tensor]
 
 
 def _has_wide_output(operand: Tensor) -> bool:
@@ -12,10 +16,14 @@ def widen(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
+def widened_matmul(left: Tensor, right: Tensor) -> Tensor:
+    return widen(left) @ widen(right)
+
+
 def wide_matmul(left: Tensor, right: Tensor) -> Tensor:
     """`left @ right` in fp32 or wider, for two matrices or two equal batches of them."""
     if not _has_wide_output(left):
-        return widen(left) @ widen(right)
+        return widened_matmul(left, right)
     if left.ndim == 2:
         return torch.mm(left, right, out_dtype=torch.float32)
     product = torch.bmm(left.flatten(0, -3), right.flatten(0, -3), out_dtype=torch.float32)

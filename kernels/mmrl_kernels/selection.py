@@ -10,12 +10,20 @@ import torch
 from torch import Tensor
 
 from mmrl_kernels import reference
+from mmrl_kernels.decode import DecodeCache
 from mmrl_kernels.fused_head import fused_loss
+from mmrl_kernels.matmul import Matmul, wide_matmul, widened_matmul
 from mmrl_kernels.shared_prompt import Layout, shared_prompt_attention
 from mmrl_kernels.softmax import BANNED, BANNED_EARLY, Softmax, Tokens, TorchSoftmax
-from mmrl_kernels.varlen import Segments, Varlen, flash_attn_varlen, sdpa_varlen, torch_varlen
+from mmrl_kernels.varlen import Segments, Varlen, flash_attn_varlen, sdpa_varlen, torch_varlen, torch_varlen_ungrouped
 
-VARLEN: dict[str, Varlen] = {"flash-attn": flash_attn_varlen, "torch varlen": torch_varlen, "SDPA": sdpa_varlen}
+VARLEN: dict[str, Varlen] = {
+    "flash-attn": flash_attn_varlen,
+    "torch varlen": torch_varlen,
+    "torch varlen with repeated keys": torch_varlen_ungrouped,
+    "SDPA": sdpa_varlen,
+}
+DECODING: dict[str, Matmul] = {"16-bit decoding": wide_matmul, "fp32 decoding": widened_matmul}
 # Rounding to bf16 alone gives about 0.004; a wrong mask or a wrong formula gives more than 0.1.
 TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 2e-2}
 
@@ -24,11 +32,16 @@ TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 2e-2}
 class Kernels:
     attention: str = "SDPA"
     loss: str = "chunked torch"
+    decoding: str = "fp32 decoding"
     fallbacks: tuple[str, ...] = ()  # why each faster kernel was passed over; callers must show these
 
     @property
     def varlen(self) -> Varlen:
         return VARLEN[self.attention]
+
+    @property
+    def decoding_matmul(self) -> Matmul:
+        return DECODING[self.decoding]
 
     @property
     def softmax(self) -> Softmax:
@@ -38,7 +51,10 @@ class Kernels:
 def select_kernels(device: torch.device, dtype: torch.dtype, head_sizes: Sequence[int] = (128,)) -> Kernels:
     if device.type != "cuda":
         return Kernels()
-    attention = ["flash-attn"] * bool(importlib.util.find_spec("flash_attn")) + ["torch varlen"]
+    attention = ["flash-attn"] * bool(importlib.util.find_spec("flash_attn")) + [
+        "torch varlen",
+        "torch varlen with repeated keys",
+    ]
     return try_kernels(attention, ["Triton"], device, dtype, head_sizes)
 
 
@@ -67,6 +83,7 @@ def try_kernels(
             attention, Kernels.attention, lambda name: attention_error(VARLEN[name], device, dtype, head_sizes)
         ),
         first_sound(loss, Kernels.loss, lambda name: loss_error(_softmax(name), device, dtype)),
+        first_sound(["16-bit decoding"], Kernels.decoding, lambda name: decoding_error(DECODING[name], device, dtype)),
     )
     return Kernels(*chosen, tuple(fallbacks))
 
@@ -85,6 +102,23 @@ def attention_error(varlen: Varlen, device: torch.device, dtype: torch.dtype, he
             shapes = [(len(mask), heads, size) for heads in (4, key_heads, key_heads)]
             plain = partial(reference.masked_attention, mask=mask, scale=scale)
             errors += _errors(fast, plain, shapes, device, dtype)
+    return _worst(errors)
+
+
+def decoding_error(matmul: Matmul, device: torch.device, dtype: torch.dtype) -> float:
+    """Decodes three tokens in two rows of one prompt and one row of another."""
+    groups, generator = [(11, [3, 3]), (5, [3])], torch.Generator().manual_seed(0)
+    values = [torch.randn(25, heads, 64, generator=generator).to(dtype) for heads in (4, 2, 2)]
+    exact = [each.double() for each in values]
+    expected = reference.masked_attention(exact[0], exact[1], exact[2], reference.shared_prompt_mask(groups), 0.125)
+    query, key, value = (each.to(device) for each in values)
+    prompts, errors = [*range(11), *range(17, 22)], []
+    cache = DecodeCache([(key[prompts], value[prompts])], [11, 5], matmul)
+    cache.select(torch.tensor([0, 0, 1], device=device))
+    for rows in [11, 14, 22], [12, 15, 23], [13, 16, 24]:
+        errors.append(
+            reference.relative_error(cache.attend(0, query[rows], key[rows], value[rows], 0.125), expected[rows])
+        )
     return _worst(errors)
 
 

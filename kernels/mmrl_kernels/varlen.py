@@ -100,12 +100,9 @@ def torch_varlen(query: Tensor, key: Tensor, value: Tensor, segments: Segments, 
     """torch's own flash kernel: CUDA and 16-bit only."""
     from torch.nn.attention.varlen import varlen_attn
 
-    options = {}
-    if query.shape[1] != key.shape[1]:
-        if "enable_gqa" in (varlen_attn.__kwdefaults__ or {}):
-            options["enable_gqa"] = True
-        else:  # torch 2.11 needs one key head for each query head
-            key, value = (part.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for part in (key, value))
+    # Newer torch wants to be told of grouped heads. With a window, even one that covers everything, it keeps to the
+    # flash kernel; without one it may pick cuDNN, which builds a graph for every new shape.
+    options = {"enable_gqa": True} if "enable_gqa" in (varlen_attn.__kwdefaults__ or {}) else {}
     output = varlen_attn(
         query,
         key,
@@ -115,11 +112,17 @@ def torch_varlen(query: Tensor, key: Tensor, value: Tensor, segments: Segments, 
         segments.longest_query,
         segments.longest_key,
         scale=scale,
-        window_size=(-1, 0) if segments.causal else (-1, -1),
+        window_size=(-1, 0) if segments.causal else (segments.longest_key, segments.longest_key),
         **options,  # type: ignore[arg-type]
     )
     assert isinstance(output, Tensor)
     return output
+
+
+def torch_varlen_ungrouped(query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float) -> Tensor:
+    """For a torch that needs a key head for each query head. The copies cost memory."""
+    key, value = (part.repeat_interleave(query.shape[1] // part.shape[1], dim=1) for part in (key, value))
+    return torch_varlen(query, key, value, segments, scale)
 
 
 def flash_attn_varlen(query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float) -> Tensor:

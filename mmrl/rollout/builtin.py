@@ -66,7 +66,7 @@ class BuiltinRollout:
             hidden = policy.hidden_states(ids, positions, [policy.features(prompt) for prompt in batch], attend)
             last.append(hidden[[end - 1 for end in accumulate(map(len, batch))]])
         layers = [(torch.cat(keys.pop(layer)), torch.cat(values.pop(layer))) for layer in sorted(keys)]
-        return torch.cat(last), DecodeCache(layers, [len(prompt) for prompt in prompts])
+        return torch.cat(last), DecodeCache(layers, [len(prompt) for prompt in prompts], policy.kernels.decoding_matmul)
 
 
 def _within(budget: int, prompts: Sequence[EncodedPrompt]) -> Iterator[list[EncodedPrompt]]:

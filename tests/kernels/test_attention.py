@@ -42,7 +42,7 @@ def test_decoding_is_unchanged_as_rows_fork_and_leave():
     torch.manual_seed(0)
     lengths = [5, 9, 2]
     keys, values = torch.randn(2, sum(lengths), 2, 8)
-    cache = DecodeCache([(keys, values)], lengths)
+    cache = DecodeCache([(keys, values)], lengths, wide_matmul)
     history = [list(pair) for pair in zip(keys.split(lengths), values.split(lengths), strict=True)]
     survivors = {1: [0, 0, 0, 1, 2, 2], 3: [0, 2, 3, 3, 3, 5], 10: [0, 1, 5], 20: [2, 2]}
     for step in range(40):
@@ -117,6 +117,13 @@ def test_start_up_rejects_a_wrong_loss_kernel(monkeypatch):
     kernels = selection.try_kernels([], ["Triton"], CPU, torch.bfloat16, [32])
     assert kernels.loss == "chunked torch"
     assert "differs from its reference" in kernels.fallbacks[0]
+
+
+def test_start_up_rejects_wrong_decoding(monkeypatch):
+    assert selection.try_kernels([], [], CPU, torch.bfloat16, [32]).decoding == "16-bit decoding"
+    monkeypatch.setitem(selection.DECODING, "16-bit decoding", lambda left, right: wide_matmul(left, right.flip(0)))
+    kernels = selection.try_kernels([], [], CPU, torch.bfloat16, [32])
+    assert (kernels.decoding, "differs from its reference" in kernels.fallbacks[0]) == ("fp32 decoding", True)
 
 
 def test_a_flash_attn_built_for_another_torch_is_named(tmp_path, monkeypatch):

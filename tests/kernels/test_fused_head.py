@@ -23,7 +23,7 @@ def softmax(request):
 
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_loss_and_gradients_match_float64(softmax, case):
-    check_fused_loss(softmax, case, "cpu", torch.float32, 2e-5)
+    check_fused_loss(softmax, case, "cpu", torch.float32, 2e-5, ClippedLoss)
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)

@@ -1,0 +1,45 @@
+"""The kernels on a CUDA device. This needs only torch, triton and pytest."""
+
+import importlib.metadata
+import importlib.util
+
+import pytest
+import torch
+
+from head_cases import CASES, check_fused_logprobs, check_fused_loss
+from mmrl_kernels.fused_head import fused_loss
+from mmrl_kernels.selection import TOLERANCE, VARLEN, Kernels, attention_error, select_kernels
+from mmrl_kernels.softmax import Tokens
+
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
+CUDA = torch.device("cuda")
+
+
+def test_start_up_picks_the_fast_kernels():
+    kernels = select_kernels(CUDA, torch.bfloat16, [64, 80, 128])
+    assert (kernels.attention != "SDPA", kernels.loss, kernels.fallbacks) == (True, "Triton", ())
+
+
+@pytest.mark.parametrize("name", VARLEN)
+def test_attention_matches_float64(name):
+    if name == "flash-attn" and not importlib.util.find_spec("flash_attn"):
+        pytest.skip("flash-attn is not installed")
+    assert attention_error(VARLEN[name], CUDA, torch.bfloat16, [32, 64, 72, 80, 128]) < TOLERANCE[torch.bfloat16]
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 2e-5), (torch.bfloat16, 1e-2)])
+@pytest.mark.parametrize("case", [*CASES, (2500, 64, 151_936, None, 1, 0.8)], ids=str)
+@pytest.mark.parametrize("kernel", ["Triton", "chunked torch"])
+def test_the_fused_head_matches_float64(kernel, case, dtype, tolerance):
+    check_fused_loss(Kernels(loss=kernel).softmax, case, CUDA, dtype, tolerance)
+    check_fused_logprobs(Kernels(loss=kernel).softmax, case, CUDA, dtype, tolerance)
+
+
+def test_whole_logits_are_never_held():
+    rows, vocabulary = 8 * 2048, 151_936
+    hidden, weight = (torch.randn(n, 256, device=CUDA).bfloat16().requires_grad_() for n in (rows, vocabulary))
+    ids, bans = torch.zeros(rows, dtype=torch.long, device=CUDA), torch.zeros(vocabulary, dtype=torch.int8, device=CUDA)
+    torch.cuda.reset_peak_memory_stats()
+    before, tokens = torch.cuda.memory_allocated(), Tokens(ids, ids.to(torch.int8), bans, 1.0)
+    fused_loss(hidden, weight, tokens, lambda logprobs, *_: -logprobs, Kernels(loss="Triton").softmax).loss.backward()
+    assert torch.cuda.max_memory_allocated() - before < rows * vocabulary * 4 / 4
