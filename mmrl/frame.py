@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from mmrl.errors import UserError
+
 NORMALISED_EXTENT = 1000
 
 
@@ -32,9 +34,11 @@ class Frame:
 
     def label(self, coordinates: Sequence[float]) -> list[int]:
         """A point or a box as the model should write it: whole numbers, and a box at least one unit each way."""
-        rounded = [round(value) for value in self.to_model(coordinates)]
-        for axis in range(len(rounded) - 2):
-            if rounded[axis] == rounded[axis + 2]:
+        rounded: list[int] = list(
+            map(round, coordinates if self.size == self.model_size else self.to_model(coordinates))
+        )
+        if len(rounded) == 4 and (rounded[0] == rounded[2] or rounded[1] == rounded[3]):
+            for axis in (axis for axis in (0, 1) if rounded[axis] == rounded[axis + 2]):
                 if 0 < self.model_size[axis] <= rounded[axis]:
                     rounded[axis] -= 1
                 else:
@@ -45,4 +49,6 @@ class Frame:
 def _rescale(coordinates: Sequence[float], old: tuple[int, int], new: tuple[int, int]) -> list[float]:
     if old == new:
         return list(coordinates)
+    if not all((*old, *new)):
+        raise UserError("coordinates from 0 to 1000 need the image's size; give the row `images` that exist")
     return [value * new[index % 2] / old[index % 2] for index, value in enumerate(coordinates)]

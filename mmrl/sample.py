@@ -34,6 +34,12 @@ class Video:
     start: float | None = None
     end: float | None = None
 
+    def duration(self) -> float:
+        """In seconds, from the frames' own times."""
+        from mmrl.data.video import duration
+
+        return duration(self)
+
     @classmethod
     def from_frames(cls, frames: Iterable[Image], fps: float) -> "Video":
         """Encodes frames of one size, without loss."""

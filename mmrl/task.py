@@ -4,10 +4,10 @@ import json
 import typing
 from collections.abc import Awaitable
 from random import Random
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 from PIL.Image import Image
-from pydantic import BaseModel, NonNegativeFloat, create_model, field_validator, model_validator
+from pydantic import BaseModel, Field, NonNegativeFloat, create_model, field_validator, model_validator
 
 from mmrl.config.validation import Section
 from mmrl.group import Context, Group, Score
@@ -21,6 +21,7 @@ class Task:
         thinking: bool = False
         accuracy_weight: NonNegativeFloat = 1.0
         format_weight: NonNegativeFloat = 0.1
+        correct_at: float = Field(default=0.5, gt=0, le=1)  # the accuracy that metrics count as right
         prompts: tuple[str, ...] = ()  # wordings around `{question}`: training draws one, evaluation takes the first
         instruction: str | None = None  # replaces the task's own
 
@@ -37,7 +38,9 @@ class Task:
                 raise ValueError("accuracy_weight and format_weight cannot both be 0")
             return self
 
-    timeout: ClassVar[float | None] = None  # seconds; if set, `verify` runs in a process that can be killed
+    # Seconds, or a method `(sample, options)` that gives them for each row. With a timeout, `verify` runs on a copy
+    # of the task in a process that can be killed.
+    timeout: Any = None
 
     def __init_subclass__(cls) -> None:
         own: Any = cls.Options
@@ -48,7 +51,7 @@ class Task:
         """Raises ValueError if the row cannot be used. Runs before the model loads, so images are not yet opened."""
 
     def prepare(self, sample: Sample, rng: Random) -> Sample:
-        """Makes a problem from the sample's media."""
+        """Makes a problem from the sample's media. Its options are `self.Options(**sample.verifier)`."""
         return sample
 
     def prompt(self, sample: Sample, context: Context) -> str | list[Message]:

@@ -2,6 +2,9 @@
 
 import json
 import sys
+from contextlib import redirect_stdout
+from enum import StrEnum
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -34,13 +37,45 @@ def evaluate(
     config: ConfigArgument,
     overrides: Overrides = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    pass_at: Annotated[list[int] | None, typer.Option(metavar="K", help="Also report pass@K. May be repeated.")] = None,
+    samples: Annotated[int | None, typer.Option(help="Samples per row for pass@K; by default the largest K.")] = None,
 ) -> None:
     """Evaluate the run's latest checkpoint, or the model itself if there is none."""
     settings = load_config(config, overrides or [])
+    from mmrl.reporting.evaluation_metrics import as_table
+    from mmrl.reporting.run_folder import finite
     from mmrl.training.evaluation import evaluate
 
-    metrics = evaluate(settings)
-    print(json.dumps(metrics) if as_json else printable("\n".join(f"{k}  {v:.4f}" for k, v in metrics.items())))
+    with redirect_stdout(sys.stderr):  # whatever a plugin prints must not spoil the result
+        metrics = evaluate(settings, pass_at or [], samples)
+    print(json.dumps(finite(metrics)) if as_json else printable(as_table(metrics)))
+
+
+class Coordinates(StrEnum):
+    pixel = "pixel"
+    norm1000 = "norm1000"
+
+
+@app.command()
+def score(
+    file: Annotated[Path, typer.Argument(help="Rows that have a `completion`.")],
+    coords: Annotated[Coordinates, typer.Option(help="How the completions write coordinates.")] = Coordinates.pixel,
+    config: Annotated[str | None, typer.Option(help="Take plugins and task options from this config.")] = None,
+    progress: Annotated[float, typer.Option(min=0, max=1, help="The share of training done, for schedules.")] = 0.0,
+) -> None:
+    """Score given completions as training would, and print one JSON line for each."""
+    from mmrl.cli.score import print_scores
+
+    raise typer.Exit(print_scores(file, coords is Coordinates.norm1000, config, progress))
+
+
+@app.command()
+def new_task(name: Annotated[str, typer.Argument(help="For example colour_names.")]) -> None:
+    """Write a working task plugin, its test and a config."""
+    from mmrl.cli.new_task import write_task
+
+    plugin, test, config = write_task(name)
+    print(f"Wrote {plugin}, {test} and {config}. Try them:\n  pytest {test}\n  mmrl train {config}")
 
 
 @app.command()

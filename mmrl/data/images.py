@@ -1,9 +1,10 @@
 """Opens images as people see them: upright, in RGB, with transparency on white."""
 
 import io
+from contextlib import suppress
 from pathlib import Path
 
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 
 from mmrl.errors import UserError
 
@@ -20,6 +21,15 @@ def load_image(source: ImageSource) -> Image.Image:
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         name = "an embedded image" if isinstance(source, bytes) else source
         raise UserError(f"cannot read {name} ({error}); replace the file or remove the row") from None
+
+
+def open_image(source: Path | bytes) -> Image.Image:
+    """As `load_image`, but an image that needs no conversion is decoded only when its pixels are used."""
+    with suppress(OSError, ValueError, SyntaxError, Image.DecompressionBombError):
+        image = Image.open(io.BytesIO(source if isinstance(source, bytes) else source.read_bytes()))
+        if image.format == "JPEG" and image.mode == "RGB" and image.getexif().get(ExifTags.Base.Orientation, 1) == 1:
+            return image
+    return load_image(source)
 
 
 def _as_seen(image: Image.Image) -> Image.Image:

@@ -44,7 +44,7 @@ class Router:
             task.check(sample, options)
         except ValueError as error:
             raise UserError(str(error)) from None
-        return Problem(sample, task, options, place)
+        return Problem(replace(sample, verifier=given), task, options, place)
 
 
 class Source:

@@ -1,5 +1,6 @@
-"""The figures of a step and of an evaluation."""
+"""The figures of a training step."""
 
+import re
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -7,8 +8,13 @@ from contextlib import contextmanager
 from statistics import fmean
 
 from mmrl.algorithms.advantages import is_flat
-from mmrl.group import Group
-from mmrl.task import Task
+from mmrl.group import Completion, Group
+
+Columns = dict[str, list[float]]
+# V-Triune's list, matched as whole words: "yet" is not in "Yeti".
+_REFLECTION = re.compile(
+    r"\b(?:re-?(?:check|evaluate|evaluation|examine|think)|(?:check|think|try) again|verify|wait|yet)\b", re.IGNORECASE
+)
 
 
 class Stopwatch:
@@ -28,26 +34,41 @@ class Stopwatch:
 def training_metrics(groups: Sequence[Group]) -> dict[str, float]:
     """A source with no group in the step has no keys, so that its curves get no false zero."""
 
-    def summary(groups: Sequence[Group]) -> dict[str, float]:
-        return _means(groups) | {"flat_groups": fmean(is_flat(group.rewards) for group in groups)}
+    def flat(groups: Sequence[Group]) -> dict[str, float]:
+        return {"flat_groups": fmean(is_flat(group.rewards) for group in groups)}
 
-    metrics = summary(groups)
+    metrics = _means(_common_columns(groups)) | flat(groups)
     for source, own in split(groups, lambda group: group.sample.source).items():
-        metrics |= _prefixed(f"source/{source}", _parts(own) | summary(own))
+        metrics |= prefixed(f"source/{source}", _means(columns(own)) | flat(own))
     return metrics
 
 
-def evaluation_metrics(groups: Sequence[Group], tasks: Mapping[str, Task]) -> dict[str, float]:
-    if not groups:
-        return {}
-    metrics = {"eval/accuracy": _means(groups)["accuracy"]}
-    for source, own in split(groups, lambda group: group.sample.source).items():
-        metrics |= _prefixed(f"eval/{source}", _parts(own) | _means(own))
-        by_task = split(own, lambda group: group.sample.task)
-        for task, task_groups in by_task.items():
-            prefix = f"eval/{source}/{task}" if len(by_task) > 1 else f"eval/{source}"
-            metrics |= _prefixed(prefix, tasks[task].metrics(task_groups))
-    return metrics
+def columns(groups: Sequence[Group]) -> Columns:
+    """The values behind each of a source's means. A mean over no completions has no column."""
+    found: Columns = defaultdict(list)
+    for prefix, own in by_task(groups).items():
+        completions = [completion for group in own for completion in group.completions]
+        for name in dict.fromkeys(name for completion in completions for name in completion.parts):
+            # A completion that was never verified counts as 0. One verified without this part does not count.
+            counted = (each for each in completions if name in each.parts or each.answer is None or each.error)
+            found[prefix + name] = [each.parts.get(name, 0.0) for each in counted]
+    for group in groups:
+        for completion in group.completions:
+            reflects = bool(_REFLECTION.search(completion.text))
+            found["reflection"].append(reflects)
+            found[f"accuracy_{'with' if reflects else 'without'}_reflection"].append(completion.accuracy)
+            found[f"length_{'right' if is_right(completion, group) else 'wrong'}"].append(completion.length)
+    return dict(found) | _common_columns(groups)
+
+
+def is_right(completion: Completion, group: Group) -> bool:
+    return bool(completion.accuracy >= group.context.options.correct_at)
+
+
+def by_task(groups: Sequence[Group]) -> dict[str, list[Group]]:
+    """Keyed by the prefix that keeps tasks' figures apart, which is empty where there is one task."""
+    tasks = split(groups, lambda group: f"{group.sample.task}/")
+    return tasks if len(tasks) > 1 else {"": list(groups)}
 
 
 def split(groups: Sequence[Group], key: Callable[[Group], str]) -> dict[str, list[Group]]:
@@ -57,22 +78,18 @@ def split(groups: Sequence[Group], key: Callable[[Group], str]) -> dict[str, lis
     return found
 
 
-def _means(groups: Sequence[Group]) -> dict[str, float]:
+def prefixed(prefix: str, metrics: Mapping[str, float]) -> dict[str, float]:
+    return {f"{prefix}/{name}": float(value) for name, value in metrics.items()}
+
+
+def _common_columns(groups: Sequence[Group]) -> Columns:
     completions = [completion for group in groups for completion in group.completions]
     fields = "reward", "accuracy", "format", "length", "truncated"
-    return {name: fmean(getattr(each, name) for each in completions) for name in fields} | {
-        "parse_failures": fmean(not each.parsed and not each.error for each in completions),
-        "verifier_errors": fmean(bool(each.error) for each in completions),
+    return {name: [getattr(each, name) for each in completions] for name in fields} | {
+        "parse_failures": [not each.parsed and not each.error for each in completions],
+        "verifier_errors": [bool(each.error) for each in completions],
     }
 
 
-def _parts(groups: Sequence[Group]) -> dict[str, float]:
-    values = defaultdict(list)
-    for completion in (completion for group in groups for completion in group.completions):
-        for name, value in completion.parts.items():
-            values[name].append(value)
-    return {name: fmean(each) for name, each in values.items()}
-
-
-def _prefixed(prefix: str, metrics: Mapping[str, float]) -> dict[str, float]:
-    return {f"{prefix}/{name}": float(value) for name, value in metrics.items()}
+def _means(columns: Columns) -> dict[str, float]:
+    return {name: fmean(values) for name, values in columns.items()}

@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +13,10 @@ from mmrl.config.schema import Config
 from mmrl.errors import UserError
 from mmrl.group import Group
 from mmrl.reporting.console import notice
+from mmrl.reporting.run_lock import RunLock
 
 ROLLOUT_FORMAT = 1
 _LOGS = "metrics.jsonl", "rollouts.jsonl"
-_FIXED_FOR_A_RUN = "model", "data.train", "algorithm", "train.seed"
 
 
 class RunFolder:
@@ -24,54 +25,49 @@ class RunFolder:
         self.path = config.output
         self._config = config.model_dump(mode="json")
 
-    def check(self, resuming: bool) -> None:
-        """Changes nothing, so it can come before a model loads."""
-        if resuming:
-            self.refuse_changes(_FIXED_FOR_A_RUN)
-        elif (self.path / "config.yaml").exists() and not (self.path / _LOGS[0]).exists():
+    def claim(self) -> RunLock:
+        """Changes nothing that is there, so it can come before a model loads."""
+        if (self.path / "config.yaml").exists() and not any((self.path / name).exists() for name in (".lock", *_LOGS)):
             raise UserError(f"output: {self.path} holds a config.yaml that is not a run's; choose another folder")
         try:
             self.path.mkdir(parents=True, exist_ok=True)
+            return RunLock(self.path)
         except OSError as error:
-            raise UserError(f"output: cannot make {self.path} ({error.strerror}); choose another folder") from None
+            raise UserError(f"output: cannot write in {self.path} ({error.strerror}); choose another folder") from None
 
-    def refuse_changes(self, sections: Iterable[str]) -> None:
-        before = dict(_flatten(yaml.safe_load((self.path / "config.yaml").read_bytes())))
-        now, prefixes = dict(_flatten(self._config)), tuple(f"{section}." for section in sections)
-        changed = [key for key in before | now if before.get(key) != now.get(key) and f"{key}.".startswith(prefixes)]
-        if changed:
-            listed = ", ".join(f"{key} was {before.get(key)!r}" for key in changed)
-            raise UserError(
-                f"{self.path} holds a run with other settings ({listed}); restore them, or set another `output`"
-            )
+    def metrics_until(self, step: int) -> list[dict[str, float]]:
+        return [json.loads(line) for line in _lines_until(self.path / _LOGS[0], step)]
 
-    def open(self, step: int | None) -> list[dict[str, float]]:
-        """Cuts the logs back to a checkpoint's step, or starts them anew. Returns the metrics that remain."""
-        if step is None:
+    def begin(self, step: int) -> None:
+        """Cuts the logs back to a checkpoint's step, or starts them anew at step 0."""
+        if not step:
             self._set_aside()
         for name in _LOGS:
-            with (self.path / name).open("a+b") as log:
-                log.seek(0)
-                log.truncate(sum(len(line) for line in log if line.endswith(b"\n") and _step(line) <= (step or 0)))
-        (self.path / "config.yaml").write_text(yaml.safe_dump(self._config, sort_keys=False), encoding="utf-8")
-        return [json.loads(line) for line in (self.path / _LOGS[0]).read_bytes().splitlines()]
+            with (self.path / name).open("ab") as log:
+                log.truncate(sum(map(len, _lines_until(self.path / name, step))))
+        file, text = self.path / "config.yaml", yaml.safe_dump(self._config, sort_keys=False)
+        if step and file.exists() and file.read_bytes() != text.encode():
+            file.rename(self.path / f"config-until-step-{step}.yaml")
+        file.write_text(text, encoding="utf-8")
 
     def record(self, metrics: Mapping[str, float], groups: Sequence[Group]) -> None:
-        self._append(_LOGS[1], ({"step": metrics["step"]} | describe(group) for group in groups))
-        self._append(_LOGS[0], [{key: value if math.isfinite(value) else None for key, value in metrics.items()}])
+        _append(self.path / _LOGS[1], ({"step": metrics["step"]} | describe(group) for group in groups))
+        _append(self.path / _LOGS[0], [finite(metrics)])
 
-    def _append(self, name: str, records: Iterable[Mapping[str, Any]]) -> None:
-        with (self.path / name).open("a", encoding="utf-8") as log:
-            log.writelines(json.dumps(record, default=repr) + "\n" for record in records)
+    def save_evaluation(self, step: int, metrics: Mapping[str, float], files: Mapping[str, Sequence[Group]]) -> Path:
+        """Each evaluation gets a folder of its own, since it may be of other data."""
+        folder = _unused(self.path / "evaluations", f"step-{step:06}")
+        (folder / "metrics.json").write_text(json.dumps(finite(metrics), indent=1))
+        (folder / "config.yaml").write_text(yaml.safe_dump(self._config, sort_keys=False), encoding="utf-8")
+        for name, groups in files.items():
+            _append(folder / f"{name}.jsonl", map(describe, groups))
+        return folder
 
     def _set_aside(self) -> None:
         """Keeps the logs of an attempt that ended before its first checkpoint."""
         if not (metrics := self.path / _LOGS[0]).exists() or not metrics.stat().st_size:
             return
-        number = 1
-        while (folder := self.path / f"attempt-{number}").exists():
-            number += 1
-        folder.mkdir()
+        folder = _unused(self.path, "attempt")
         for path in filter(Path.exists, (self.path / name for name in ("config.yaml", *_LOGS))):
             path.rename(folder / path.name)
         notice(f"{self.path} has no checkpoint, so the run starts again. Its earlier logs are in {folder.name}/.")
@@ -94,13 +90,24 @@ def describe(group: Group) -> dict[str, Any]:
     }
 
 
-def _step(line: bytes) -> int:
-    return int(json.loads(line)["step"])
+def finite(metrics: Mapping[str, float]) -> dict[str, float | None]:
+    """JSON has no NaN."""
+    return {key: value if math.isfinite(value) else None for key, value in metrics.items()}
 
 
-def _flatten(value: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    if isinstance(value, dict | list):
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _flatten(item, f"{prefix}.{key}" if prefix else str(key))
-    else:
-        yield prefix, value
+def _append(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
+    with path.open("a", encoding="utf-8") as log:
+        log.writelines(json.dumps(record, default=repr) + "\n" for record in records)
+
+
+def _unused(parent: Path, stem: str) -> Path:
+    folder = next(each for number in count(1) if not (each := parent / f"{stem}-{number}").exists())
+    folder.mkdir(parents=True)
+    return folder
+
+
+def _lines_until(path: Path, step: int) -> Iterator[bytes]:
+    """A line without its end was cut off by a crash."""
+    if path.exists():
+        with path.open("rb") as log:
+            yield from takewhile(lambda line: line.endswith(b"\n") and json.loads(line)["step"] <= step, log)

@@ -12,6 +12,7 @@ from typing import Any
 from mmrl.errors import UserError
 from mmrl.group import Completion, Group, Score
 from mmrl.reporting.console import notice
+from mmrl.scoring.worker import Worker
 from mmrl.task import Task
 from mmrl_rewards import extract_answer, has_thinking_format
 
@@ -20,9 +21,10 @@ _FAILED_GROUPS, _LATEST_GROUPS = 8, 16
 
 
 class Scorer:
-    def __init__(self, tasks: Mapping[str, Task]) -> None:
-        self._tasks = tasks
+    def __init__(self, tasks: Mapping[str, Task], stop_on_errors: bool = True) -> None:
+        self._tasks, self._stop_on_errors = tasks, stop_on_errors
         self._latest: dict[str, deque[bool]] = defaultdict(lambda: deque(maxlen=_LATEST_GROUPS))
+        self._worker = Worker()
         self._reported: set[tuple[str, str]] = set()
 
     def score(self, groups: Sequence[Group], think_opened: Sequence[bool | None]) -> None:
@@ -34,6 +36,8 @@ class Scorer:
                 jobs.append((group, completion, opened))
         outcomes = _settle([self._verify(group, completion) for group, completion, _ in jobs])
         for (group, completion, opened), outcome in zip(jobs, outcomes, strict=True):
+            if isinstance(outcome, UserError):
+                raise UserError(f"row {group.sample.id} of {group.sample.source}: {outcome}")
             _record(completion, outcome, group.context.options, opened)
         for group in groups:
             self._watch_errors(group)
@@ -58,9 +62,12 @@ class Scorer:
     def _verify(self, group: Group, completion: Completion) -> Any:
         if completion.answer is None:
             return Score(0.0, parsed=False)
-        context = replace(group.context, completion=completion)
+        task, context = self._tasks[group.sample.task], replace(group.context, completion=completion)
+        timeout = task.timeout(group.sample, context.options) if callable(task.timeout) else task.timeout
         try:
-            return self._tasks[group.sample.task].verify(completion.answer, group.sample, context)
+            if timeout is None:
+                return task.verify(completion.answer, group.sample, context)
+            return self._worker.verify(task, completion.answer, group.sample, context, timeout)
         except Exception as error:
             return error
 
@@ -73,7 +80,7 @@ class Scorer:
         if not errors:
             return
         failure = f"failed on row {group.sample.id} of {group.sample.source} with {errors[0]}"
-        if sum(self._latest[name]) >= _FAILED_GROUPS:
+        if self._stop_on_errors and sum(self._latest[name]) >= _FAILED_GROUPS:
             raise UserError(f"the verifier of task {name} keeps failing; mend it or the rows. It last {failure}")
         if (kind := (name, errors[0].partition(":")[0])) not in self._reported:
             self._reported.add(kind)

@@ -49,7 +49,7 @@ def accumulate_gradient(policy: Policy, rollouts: Sequence[Rollout], config: Con
     }
     metrics["loss"] = float(torch.stack([output.loss for output in outputs]).sum())
     metrics |= {name: float((values * copies).sum() / copies.sum()) for name, values in per_token.items()}
-    if metrics["logprob_gap"] > _LARGEST_LOGPROB_GAP:
+    if metrics["logprob_gap"] > _LARGEST_LOGPROB_GAP / min(1.0, config.rollout.temperature):  # it scales errors too
         raise RuntimeError(
             f"sampler and trainer log-probs differ by {metrics['logprob_gap']:.2f} per token, so they do not see the "
             "same weights, media or positions. No update was made. Try model.dtype=float32 to rule out rounding."

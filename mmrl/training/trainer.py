@@ -7,10 +7,12 @@ from mmrl.algorithms.advantages import group_advantages
 from mmrl.config.loading import ConfigLike, load_config
 from mmrl.data.mixture import Mixture
 from mmrl.data.source import Router, Source
+from mmrl.errors import UserError
 from mmrl.group import Group
 from mmrl.reporting.console import notice
+from mmrl.reporting.evaluation_metrics import evaluation_metrics
 from mmrl.reporting.health import Health
-from mmrl.reporting.metrics import Stopwatch, evaluation_metrics, training_metrics
+from mmrl.reporting.metrics import Stopwatch, training_metrics
 from mmrl.reporting.progress import Progress, show_progress
 from mmrl.reporting.run_folder import RunFolder
 from mmrl.training.actor import Actor
@@ -33,8 +35,9 @@ class Trainer:
     def __init__(self, config: ConfigLike) -> None:
         self.config = config = load_config(config)
         self._run = RunFolder(config)
-        checkpoint = Checkpoint.latest(self._run.path)
-        self._run.check(resuming=checkpoint is not None)
+        self._lock = self._run.claim()
+        if checkpoint := Checkpoint.latest(self._run.path):
+            checkpoint.refuse_changes(config, ["model", "data.train", "algorithm", "train.seed"])
         router = Router(config.tasks)
         self._sources = [Source(source, router) for source in config.data.train]
         self._eval_sources = [Source(source, router) for source in config.data.eval]
@@ -48,34 +51,36 @@ class Trainer:
         if checkpoint:
             self._optimizer.load(checkpoint.tensors("weights"), checkpoint.tensors("optimizer"))
             self.steps_done, self._mixture.drawn = checkpoint.step, checkpoint.drawn
-        self.metrics = self._run.open(checkpoint.step if checkpoint else None)
+        self.metrics = self._run.metrics_until(self.steps_done) if checkpoint else []
+        self._begun = False
 
     def train(self) -> "Trainer":
         """Runs the steps that are left."""
         steps = self.config.train.steps
         if self.steps_done >= steps:
             notice(f"{self._run.path} has all {steps} steps. Raise train.steps to go on, or set another `output`.")
-            return self
-        notice(self._summary())
-        with show_progress(self.steps_done, steps) as self._progress:
-            while self.steps_done < steps:
-                self.step()
-        self._progress = Progress()
-        notice(f"Done. Metrics, rollouts and checkpoints are in {self._run.path}.")
+        else:
+            notice(self._summary())
+            with show_progress(self.steps_done, steps) as self._progress:
+                while self.steps_done < steps:
+                    self.step()
+            self._progress = Progress()
+            notice(f"Done. Metrics, rollouts and checkpoints are in {self._run.path}.")
+        self._lock.release()
         return self
 
     def step(self) -> list[Group]:
         """Runs one step, with any evaluation and checkpoint that is due, and returns its groups."""
-        if not self.metrics and self._eval_sources:
-            self._record({"step": 0} | self.evaluate(), [])
+        self._begin()
         groups, metrics = self._learn(self.steps_done + 1)
         self.steps_done += 1
-        if self._is_due(self.config.train.eval_every):
-            metrics |= self.evaluate()
-        self._record(metrics, groups)
-        if self._is_due(self.config.train.save_every):
-            optimizer = self._optimizer
-            save_checkpoint(self._run.path, self.steps_done, self._mixture.drawn, optimizer.masters, optimizer.state())
+        try:
+            if self._is_due(self.config.train.eval_every):
+                metrics |= self.evaluate()
+        finally:  # an evaluation that fails must not cost the training
+            self._record(metrics, groups)
+            if self._is_due(self.config.train.save_every):
+                self._save()
         self._health.watch(metrics, groups)
         return groups
 
@@ -113,6 +118,25 @@ class Trainer:
         rng = Random(f"{self.config.train.seed} {sum(self._mixture.drawn)}")
         progress = min(1.0, (step - 1) / self.config.train.steps)
         return pose(self._sources[source][row], self._actor.family, self.config, rng, progress, training=True)
+
+    def _begin(self) -> None:
+        if self._lock.superseded:
+            raise UserError(f"a newer Trainer has taken over {self._run.path}; give each its own `output`")
+        if not self._lock.release.alive:  # a step past the last, after `train` gave the folder up
+            latest = Checkpoint.latest(self._run.path)
+            if latest and latest.step > self.steps_done:
+                raise UserError(f"{self._run.path} has been trained further since; make a new Trainer")
+            self._lock = self._run.claim()
+        if not self._begun:
+            self._run.begin(self.steps_done)
+            self._begun = True
+        if not self.metrics and not self.steps_done and self._eval_sources:
+            self._record({"step": 0} | self.evaluate(), [])
+
+    def _save(self) -> None:
+        save_checkpoint(
+            self.config, self.steps_done, self._mixture.drawn, self._optimizer.masters, self._optimizer.state()
+        )
 
     def _is_due(self, every: int) -> bool:
         return self.steps_done == self.config.train.steps or (every > 0 and self.steps_done % every == 0)

@@ -17,6 +17,16 @@ def box_iou(first: Sequence[float], second: Sequence[float]) -> float:
     return min(1.0, width * height / (areas - width * height))
 
 
+def span_iou(first: Sequence[float], second: Sequence[float]) -> float:
+    """Of two `[start, end]`. A span that ends before it starts overlaps nothing."""
+    common = min(first[1], second[1]) - max(first[0], second[0])
+    return common / (max(first[1], second[1]) - min(first[0], second[0])) if common > 0 else 0.0
+
+
+def centre(box: Sequence[int]) -> list[int]:
+    return [(box[0] + box[2]) // 2, (box[1] + box[3]) // 2]
+
+
 def contains(box: Sequence[float], point: Sequence[float]) -> bool:
     return box[0] <= point[0] <= box[2] and box[1] <= point[1] <= box[3]
 

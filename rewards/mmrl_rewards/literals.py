@@ -2,7 +2,8 @@
 
 import json
 import re
-from typing import Any
+from itertools import takewhile
+from typing import Any, cast
 
 LARGEST_NUMBER = 1e9
 _DEEPEST = 16
@@ -12,6 +13,7 @@ _FENCE = re.compile(r"```(?:json|python)?")
 _NUMBER = re.compile(r"[-+]?(?:\d++\.?\d*+|\.\d++)(?:[eE][-+]?\d++)?")
 # An unclosed string takes the rest of its line, so that no character is scanned twice.
 _TOKEN = re.compile(r"""[\[\](){}]|"(?:[^"\\\n]|\\.)*+"?|'(?:[^'\\\n]|\\.)*+'?|[^\s\[\](){},:"'][^\s\[\](){},:"]*+""")
+_ALTERNATIVE = re.compile(r"[\])}][\s,.]{0,9}or\b|\bor\s{0,9}[\[({]")
 _CONSTANTS = {"null": None, "none": None, "true": True, "false": False}
 
 
@@ -20,16 +22,18 @@ def strip_fences(text: str) -> str:
 
 
 def parse_literals(text: str) -> list[Any] | None:
-    """Every outermost bracketed value. None if one is left open, is nested too deeply or repeats a key.
+    """Every outermost bracketed value. None if one is unclosed, too deep, repeats a key, or comes with an "or".
 
     Takes JSON, single quotes, bare words, trailing commas and tuples, fenced or among prose.
     """
     text = strip_fences(text)
     if text[:1] in ("[", "{") and text.count("[") + text.count("{") < 500:  # few enough not to exhaust the stack
         try:
-            return [json.loads(text, object_pairs_hook=_mapping)]
+            return [_JSON.decode(text)]
         except (ValueError, RecursionError):
             pass
+    if _ALTERNATIVE.search(text):
+        return None
     values, position = [], 0
     try:
         while opener := _OPENER.search(text, position):
@@ -48,17 +52,25 @@ def as_number(value: Any) -> float | None:
 
 
 def as_numbers(value: Any) -> tuple[float, ...] | None:
-    if not isinstance(value, list | tuple):
+    if type(value) is not list and type(value) is not tuple:
         return None
-    numbers = tuple(number for item in value if (number := as_number(item)) is not None)
-    return numbers if len(numbers) == len(value) else None
+    for item in value:  # plain numbers are most of what a detection reward reads, so they go first and fast
+        if (type(item) is not int and type(item) is not float) or not -LARGEST_NUMBER <= item <= LARGEST_NUMBER:
+            break
+    else:
+        return tuple(value)
+    numbers = tuple(takewhile(lambda number: number is not None, map(as_number, value)))
+    return cast(tuple[float, ...], numbers) if len(numbers) == len(value) else None
 
 
-def _mapping(pairs: list[tuple[Any, Any]]) -> dict[str, Any]:
-    mapping = {str(key).lower(): value for key, value in pairs}
+def _mapping(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    mapping = {key.lower(): value for key, value in pairs}
     if len(mapping) < len(pairs):
         raise ValueError("a key is repeated")
     return mapping
+
+
+_JSON = json.JSONDecoder(object_pairs_hook=_mapping)
 
 
 def _read_value(text: str, start: int) -> tuple[Any, int]:

@@ -27,6 +27,8 @@ _VAGUE = re.compile(
 def parse_number(answer: str) -> float | None:
     """The one value that the answer states. None if it states none or several, or only a bound."""
     text = answer.lower().replace("\u2212", "-").strip()
+    if fraction := re.fullmatch(r"(-?\d{1,9}) ?/ ?([1-9]\d{0,8})\.?", text):
+        return int(fraction[1]) / int(fraction[2])
     found = None
     for value in _values(text):
         if found not in (None, value) or abs(value) > 1e100:

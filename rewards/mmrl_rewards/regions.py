@@ -1,18 +1,19 @@
 """Reads boxes and points in the forms that models write them."""
 
+import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from mmrl_rewards.literals import as_number, as_numbers, parse_literals, strip_fences
 
 _PLACE_KEYS: dict[int, tuple[str, ...]] = {
     4: ("bbox_2d", "bbox", "box", "box_2d", "bounding_box"),
-    2: ("point_2d", "point", "coordinate", "position"),
+    2: ("point_2d", "point", "coordinate"),
 }
-_AXIS_KEYS: dict[int, list[tuple[str, ...]]] = {
-    4: [("x1", "y1", "x2", "y2"), ("xmin", "ymin", "xmax", "ymax")],
-    2: [("x", "y")],
+_AXIS_KEYS: dict[int, dict[str, tuple[str, ...]]] = {
+    4: {"x1": ("x1", "y1", "x2", "y2"), "xmin": ("xmin", "ymin", "xmax", "ymax")},
+    2: {"x": ("x", "y")},
 }
 _LABEL_KEYS = "label", "class", "category", "name"
 _IMAGE_KEYS = "image", "image_index", "image_id"
@@ -21,6 +22,7 @@ _NAMED = re.compile(r"(?:<\|object_ref_start\|>|<ref>)([^<]*+)(?:<\|object_ref_e
 _NOTHING = re.compile(
     r"(?:null|none|nothing|not found|not present|(?:there (?:is|are) )?(?:none|no [a-z ]{1,80})|\[\s*\])\.?"
 )
+_INNER_LIST = re.compile(r"[\[(][^\[\]()]*+[\])]")
 _UNSURE = re.compile(r"\b(?:or|idea|clue)\b")
 
 
@@ -28,6 +30,7 @@ class Region(NamedTuple):
     coordinates: tuple[float, ...]  # x1, y1, x2, y2 for a box, and x, y for a point
     label: str | None = None
     image: float | None = None
+    confidence: float = 1.0  # ranks boxes in COCO's metrics; no reward reads it
 
 
 def parse_boxes(answer: str) -> list[Region] | None:
@@ -40,13 +43,22 @@ def parse_points(answer: str) -> list[Region] | None:
     return _parse(answer, 2)
 
 
+def write_boxes(boxes: Iterable[Region]) -> str:
+    return json.dumps([{"bbox_2d": list(box.coordinates), "label": box.label} for box in boxes], ensure_ascii=False)
+
+
+def without_lists(answer: str) -> str:
+    """What is left once the coordinates are gone, such as the count after a list of points."""
+    return _INNER_LIST.sub(" ", answer).replace("point_2d", "")
+
+
 def _parse(answer: str, size: int) -> list[Region] | None:
     answer = strip_fences(answer)
-    if _NOTHING.fullmatch(answer.lower()) and not _UNSURE.search(answer.lower()):
-        return []
-    bare = as_numbers(answer.replace(",", " ").split(maxsplit=size))
-    if bare and len(bare) == size:
-        return [Region(bare)]
+    if len(answer) < 200:
+        if _NOTHING.fullmatch(answer.lower()) and not _UNSURE.search(answer.lower()):
+            return []
+        if len(bare := as_numbers(answer.replace(",", " ").split()) or ()) == size:
+            return [Region(bare)]
     pieces = _NAMED.split(answer)
     regions: list[Region] = []
     for label, text in zip([None, *pieces[1::2]], pieces[::2], strict=True):
@@ -54,43 +66,54 @@ def _parse(answer: str, size: int) -> list[Region] | None:
         if values is None:
             return None
         try:
-            regions += _walk(values, size, Region((), label))
+            _collect(values, size, Region((), label), regions)
         except (ValueError, RecursionError):
             return None
     return regions or None
 
 
-def _walk(value: Any, size: int, known: Region) -> Iterator[Region]:
+def _collect(value: Any, size: int, known: Region, regions: list[Region]) -> None:
     """`known` carries the label and image that an enclosing value gave."""
     if isinstance(value, dict):
-        yield from _walk_mapping(value, size, known)
+        _collect_from_mapping(value, size, known, regions)
     elif isinstance(value, list) and value:
         if numbers := as_numbers(value):
             if len(numbers) == size:
-                yield Region(numbers, known.label, known.image)
+                regions.append(Region(numbers, *known[1:]))
             elif len(numbers) > 1:
                 raise ValueError("the wrong number of coordinates")
         elif size == 4 and len(value) % 2 == 0 and all(len(as_numbers(item) or ()) == 2 for item in value):
             for corner, opposite in zip(value[::2], value[1::2], strict=True):
-                yield from _walk(corner + opposite, size, known)
-        elif sum(isinstance(item, int | float) for item in value) > 1:
+                _collect(corner + opposite, size, known, regions)
+        elif sum(type(item) in (int, float) for item in value) > 1:
             raise ValueError("a coordinate is not a finite number")
         else:
             for item in value:
-                yield from _walk(item, size, known)
+                _collect(item, size, known, regions)
 
 
-def _walk_mapping(mapping: dict[str, Any], size: int, known: Region) -> Iterator[Region]:
-    label = next((mapping[key] for key in _LABEL_KEYS if key in mapping), known.label)
-    image = next((as_number(mapping[key]) for key in _IMAGE_KEYS if key in mapping), known.image)
-    known = Region((), label if isinstance(label, str) else None, image)
-    places = [mapping[key] for key in _PLACE_KEYS[size] if key in mapping]
-    places += [[mapping[key] for key in keys] for keys in _AXIS_KEYS[size] if mapping.keys() >= set(keys)]
+def _collect_from_mapping(mapping: dict[str, Any], size: int, known: Region, regions: list[Region]) -> None:
+    _, label, image, confidence = known
+    places = []
+    for key, item in mapping.items():
+        if key in _PLACE_KEYS[size]:
+            places.append(item)
+        elif key in _LABEL_KEYS and isinstance(item, str):
+            label = item if key == "label" or label is known.label else label
+        elif key in _IMAGE_KEYS:
+            image = as_number(item)
+        elif key in ("score", "confidence"):
+            confidence = as_number(item) or 0.0
+        elif key in _AXIS_KEYS[size]:
+            places.append([mapping.get(axis) for axis in _AXIS_KEYS[size][key]])
     for place in places:
-        found = list(_walk(place, size, known))
-        if not found:
+        before = len(regions)
+        if len(numbers := as_numbers(place) or ()) == size:
+            regions.append(Region(numbers, label, image, confidence))
+        else:
+            _collect(place, size, Region((), label, image, confidence), regions)
+        if len(regions) == before:
             raise ValueError("no coordinates where they belong")
-        yield from found
     if not places:
         for key, item in mapping.items():
-            yield from _walk(item, size, known._replace(label=known.label or key))
+            _collect(item, size, Region((), label or key, image, confidence), regions)

@@ -1,3 +1,4 @@
+import fcntl
 from pathlib import Path
 
 import pytest
@@ -251,7 +252,7 @@ def test_the_run_folder():
     assert sorted(path.name for path in Path("run/checkpoints").iterdir()) == ["step-000002", "step-000003"]
     assert load_config("run/config.yaml") == config
     assert yaml.safe_load(Path("run/config.yaml").read_text())["version"] == 1
-    assert mmrl.evaluate(config).items() <= metrics[-1].items()
+    assert mmrl.evaluate(config) == {key: value for key, value in metrics[-1].items() if key.startswith("eval/")}
 
 
 @pytest.mark.parametrize("lora", ["null", "{rank: 2}"])
@@ -278,3 +279,40 @@ def test_earlier_work_in_the_folder_is_never_overwritten():
     Path("mine/config.yaml").write_text("# my notes")
     with pytest.raises(UserError, match="not a run's"):
         Trainer(make_config("output=mine"))
+
+
+def test_the_runs_own_config_cannot_hide_a_change_and_is_kept_when_one_is_allowed():
+    mmrl.train(make_config())
+    written = Path("run/config.yaml").read_text()
+    mmrl.train(make_config("train.learning_rate=0.5"))
+    assert Path("run/config.yaml").read_text() == written
+    mmrl.train(make_config("train.steps=3"))
+    assert Path("run/config-until-step-2.yaml").read_text() == written
+    Path("run/config.yaml").write_text(written.replace("weight: 1.0", "weight: 2.0"))
+    with pytest.raises(UserError, match=r"data.train.0.weight was 1.0"):
+        Trainer("run/config.yaml")
+
+
+def test_an_interrupted_evaluation_does_not_cost_the_checkpoint(monkeypatch):
+    def interrupt():
+        raise KeyboardInterrupt
+
+    trainer = Trainer(make_config(HELD_OUT))
+    trainer.step()
+    monkeypatch.setattr(trainer, "evaluate", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        trainer.step()
+    assert Trainer(make_config(HELD_OUT)).steps_done == 2
+
+
+def test_two_runs_cannot_share_a_folder():
+    first, second = Trainer(make_config()), Trainer(make_config())
+    with pytest.raises(UserError, match="a newer Trainer has taken over"):
+        first.step()
+    with Path("run/.lock").open() as as_another_process:
+        with pytest.raises(BlockingIOError):
+            fcntl.flock(as_another_process, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        second.train()
+        fcntl.flock(as_another_process, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        with pytest.raises(UserError, match="another process is training"):
+            Trainer(make_config())

@@ -1,0 +1,47 @@
+"""Short videos in which a shape crosses the screen."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from random import Random
+from typing import Annotated, Literal
+
+from pydantic import Field, PositiveInt
+
+from mmrl import Sample, Video
+from mmrl_recipes._scenes import Shape, paint, scatter
+
+_FPS = 2
+_DIRECTIONS = "left", "right", "up", "down"
+
+
+def moving_shapes(
+    task: Literal["video_qa", "temporal_grounding", "jigsaw"] = "video_qa",
+    count: PositiveInt = 64,
+    seed: int = 0,
+    size: Annotated[int, Field(ge=32, le=1024)] = 128,
+    seconds: Annotated[int, Field(ge=2, le=120)] = 8,
+) -> Iterator[Sample]:
+    """`video_qa` asks which way it goes. For `temporal_grounding` it is in view for only part of the time."""
+    for number in range(count):
+        rng = Random(f"moving_shapes {seed} {number}")
+        (shape,) = scatter(rng, 1, size)
+        direction = "right" if task == "jigsaw" else _DIRECTIONS[number % 4]  # so that clips have one right order
+        start, end = sorted(rng.sample(range(seconds + 1), 2)) if task == "temporal_grounding" else (0, seconds)
+        frames = []
+        for frame in range(seconds * _FPS):
+            moved = _moved(shape, direction, frame / (seconds * _FPS - 1), size)
+            frames.append(paint([moved] if start <= frame / _FPS < end else [], size))
+        sample = Sample(id=f"{seed}-{number}", task=task, videos=[Video.from_frames(frames, _FPS)])
+        if task == "video_qa":
+            sample = replace(sample, question="Which way does the shape move?", choices=_DIRECTIONS, answer=direction)
+        elif task == "temporal_grounding":
+            sample = replace(sample, question=f"the {shape.name} is in view", answer=[start, end])
+        yield sample
+
+
+def _moved(shape: Shape, direction: str, share: float, size: int) -> Shape:
+    left, top, right, _ = shape.box
+    side = right - left
+    along = round((size - side) * (share if direction in ("right", "down") else 1 - share))
+    left, top = (along, top) if direction in ("left", "right") else (left, along)
+    return replace(shape, box=(left, top, left + side, top + side))

@@ -1,0 +1,55 @@
+"""Symbolic equality, through math-verify."""
+
+import logging
+import re
+from functools import cache
+from typing import Any
+
+from mmrl_rewards.text import without_lead_in
+
+_LONGEST = 1000
+_FORMULA = re.compile(r"\$\$?([^$]++)\$\$?|\\[(\[](.+?)\\[)\]]", re.DOTALL)
+
+
+def maths_equal(answer: str, label: str) -> bool | None:
+    """None if the answer is not one formula. It can take for ever, as on 9^{9^{9^9}}, so call it under a deadline."""
+    import math_verify
+
+    if answer.strip() == label.strip():
+        return True
+    if len(answer) > _LONGEST or not (parsed := _parse(answer)):
+        return None
+    # Its own time limits use signals, which work only in the main thread and cannot stop native code.
+    return bool(math_verify.verify(_parse(label), parsed, timeout_seconds=None))
+
+
+@cache
+def warm_up() -> None:
+    """The first comparison takes seconds, to load SymPy and the LaTeX grammar."""
+    maths_equal("\\sqrt{x^2 + 0}", "\\frac{1}{2}")
+
+
+def _parse(text: str) -> Any:
+    import math_verify
+
+    logging.getLogger("math_verify").setLevel(logging.ERROR)  # it warns that its time limits are off
+    text = without_lead_in(text).rstrip(". ")
+    if formulas := _FORMULA.findall(text):
+        if len(formulas) > 1 or re.search(r"\d|\bor\b", _FORMULA.sub("", text)):
+            return []
+        text = "".join(formulas[0])
+    if not _balanced(text):  # a stray brace would close the box below, and hide what follows
+        return []
+    latex = [math_verify.LatexExtractionConfig(boxed_match_priority=0)]
+    return math_verify.parse(
+        f"\\boxed{{{text}}}", latex, fallback_mode="no_fallback", extraction_mode="first_match", parsing_timeout=None
+    )
+
+
+def _balanced(text: str) -> bool:
+    depth = 0
+    for character in text:
+        depth += (character == "{") - (character == "}")
+        if depth < 0:
+            return False
+    return depth == 0

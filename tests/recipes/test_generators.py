@@ -1,0 +1,56 @@
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from mmrl.config.schema import VideoConfig
+from mmrl.data.images import load_image
+from mmrl.data.video import read_clip
+from mmrl.registry import RECIPES
+from mmrl_recipes._scenes import COLOURS
+from mmrl_recipes.moving_shapes import moving_shapes
+from mmrl_recipes.shapes import shapes
+
+
+def ink(image):
+    return (np.array(load_image(image)) != 255).any(-1)
+
+
+@pytest.mark.parametrize("name", ["shapes", "text_lines", "moving_shapes", "landscapes", "screens"])
+def test_the_seed_decides_the_samples(name):
+    first, again, other = (list(RECIPES.get(name)(count=3, seed=seed)) for seed in (0, 0, 1))
+    assert first == again
+    assert len({(*each.images, *each.videos) for each in first + other}) == 6
+
+
+def test_counts_are_equally_frequent_and_true():
+    from scipy.ndimage import label
+
+    scenes = list(shapes(count=50))
+    assert Counter(scene.answer for scene in scenes) == dict.fromkeys(range(1, 6), 10)
+    assert all(label(ink(scene.images[0]), np.ones((3, 3)))[1] == scene.answer for scene in scenes)
+    blank = list(shapes(count=50, blank=True))
+    assert [scene.answer for scene in blank] == [scene.answer for scene in scenes]
+    assert not any(ink(scene.images[0]).any() for scene in blank)
+
+
+def test_a_box_fits_its_shape_tightly_in_the_image_that_is_named():
+    for scene in shapes(task="grounding", count=20, images=2):
+        left, top, right, bottom = scene.answer["box"]
+        pixels = np.array(load_image(scene.images[scene.answer["image"]]))[top - 1 : bottom + 1, left - 1 : right + 1]
+        rows, columns = (pixels == COLOURS[scene.question.split()[1]]).all(-1).nonzero()
+        assert (columns.min(), rows.min(), columns.max(), rows.max()) == (1, 1, right - left, bottom - top)
+
+
+def test_the_videos_show_what_their_labels_say():
+    for sample in moving_shapes(task="temporal_grounding", count=6):
+        clip = read_clip(sample.videos[0], VideoConfig())
+        assert [ink(frame).any() for frame in clip.frames] == [
+            sample.answer[0] <= t < sample.answer[1] for t in clip.times
+        ]
+    for sample in moving_shapes(count=4):
+        frames = read_clip(sample.videos[0], VideoConfig()).frames
+        down, right = np.sign(
+            np.mean(ink(frames[-1]).nonzero(), 1).round(3) - np.mean(ink(frames[0]).nonzero(), 1).round(3)
+        )
+        assert sample.answer == {(0, -1): "left", (0, 1): "right", (-1, 0): "up", (1, 0): "down"}[down, right]

@@ -1,0 +1,159 @@
+"""Seeded properties of every verifier."""
+
+from random import Random
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from helpers import FAMILIES, make_config
+from mmrl import Context, Frame, Sample
+from mmrl.data.source import Router
+from mmrl.models.loading import load_family
+from mmrl.registry import RECIPES, TASKS
+from mmrl.testing import check_task, score
+from mmrl.training.posing import pose
+from mmrl_rewards import Region, check_box_verifier, extract_answer
+
+# task, its options, recipe, its settings
+VARIANTS = [
+    ("grounding", {"iou_threshold": 0.99}, "shapes", {"task": "grounding", "absent": 0.3, "size": 700}),
+    ("grounding", {"output": "point"}, "shapes", {"task": "grounding"}),
+    ("grounding", {}, "shapes", {"task": "grounding", "images": 3}),
+    *(
+        ("detection", {"reward": name, "iou_threshold": "dynamic"}, "shapes", {"task": "detection"})
+        for name in ["f1", "miss", "map"]
+    ),
+    *(("counting", {"reward": name}, "shapes", {"points": True}) for name in ["exact", "distance", "points"]),
+    ("ocr", {}, "text_lines", {}),
+    ("vqa", {}, "shapes", {"task": "vqa", "count": 12}),
+    ("video_qa", {}, "moving_shapes", {}),
+    ("temporal_grounding", {"iou_threshold": 0.99}, "moving_shapes", {"task": "temporal_grounding"}),
+    *(("jigsaw", {"kind": kind, "columns": 3}, "landscapes", {}) for kind in ["full", "pair", "box", "pieces"]),
+    ("jigsaw", {}, "moving_shapes", {"task": "jigsaw"}),
+    ("gui_action", {}, "screens", {}),
+]
+
+
+def samples(recipe, settings):
+    return list(RECIPES.get(recipe)(**{"count": 5} | settings))
+
+
+def test_every_task_has_a_variant():
+    built_in = {name for name in TASKS.names() if TASKS.get(name).__module__.startswith("mmrl_tasks")}
+    assert {variant[0] for variant in VARIANTS} == built_in
+
+
+@pytest.mark.parametrize(("task", "options", "recipe", "settings"), VARIANTS, ids=str)
+def test_the_checks_that_plugin_authors_get(task, options, recipe, settings):
+    check_task(task, samples(recipe, settings), **options)
+
+
+@pytest.mark.parametrize(
+    ("kind", "label"),
+    [
+        ("class", "tabby_cat"),
+        ("regression", -2.5),
+        ("free_form", "A man opens the door."),
+        ("math", "\\frac{\\sqrt{2}}{2}"),
+    ],
+)
+def test_the_other_answer_kinds(kind, label):
+    check_task("video_qa", [Sample(answer=label)], kind=kind)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_the_target_scores_1_in_each_real_familys_coordinates(name):
+    config = make_config("model.max_pixels=50176", family=name)
+    family = load_family(config.model)
+    for _, options, recipe, settings in VARIANTS:
+        for sample in samples(recipe, settings | {"count": 2}):
+            problem = Router({}).route(sample, options, "here")
+            posed = pose(problem, family, config, Random(0), 1.0, training=True)
+            answer = extract_answer(problem.task.target(posed.sample, posed.context))
+            assert problem.task.verify(answer, posed.sample, posed.context).accuracy == 1
+
+
+@pytest.mark.parametrize(
+    ("task", "options", "recipe", "settings"),
+    [each for each in VARIANTS if each[0] not in ("detection", "ocr")],
+    ids=str,
+)
+def test_offering_a_second_answer_scores_0(task, options, recipe, settings):
+    plugin = TASKS.get(task)()
+    context = Context(plugin.Options(**options), frames=[Frame()] * 9)
+    problems = [Router({}).route(sample, options, "here") for sample in samples(recipe, settings)]
+    config = make_config()
+    posed = [
+        pose(each, load_family(config.model), config, Random(n), 0, True).sample for n, each in enumerate(problems)
+    ]
+    targets = [plugin.target(sample, context) for sample in posed]
+    assert len(set(targets)) > 1
+    for sample, target in zip(posed, targets, strict=True):
+        for other in set(targets) - {target}:
+            for hedge in f"{target} or {other}", f"{other} or {target}":
+                assert plugin.verify(hedge, sample, context).accuracy == 0, hedge
+
+
+corners = st.tuples(*[st.floats(0, 600)] * 4).map(lambda v: [*map(min, v[:2], v[2:]), *map(max, v[:2], v[2:])])
+objects = st.lists(
+    st.fixed_dictionaries(
+        {"label": st.sampled_from(["dog", "Cat", "it's"]), "box": corners, "crowd": st.sampled_from([0, 0, 0, 1])}
+    ),
+    max_size=6,
+)
+rewards = st.sampled_from(["f1", "miss", "map"])
+
+
+@given(objects, rewards, st.sampled_from([(600, 600), (56, 84), None]))
+def test_any_detection_label_can_be_met(label, reward, pixels):
+    task, sample = TASKS.get("detection")(), Sample(answer=label + label[:1])
+    context = Context(task.Options(reward=reward, iou_threshold=0.99), frames=[Frame.of((600, 600), pixels)])
+    assert task.verify(task.target(sample, context), sample, context).accuracy == 1
+
+
+@given(objects, rewards, st.sampled_from([None, 0.5]))
+def test_order_is_irrelevant_and_useless_boxes_never_help(label, reward, threshold):
+    task = TASKS.get("detection")()
+    context, sample = Context(task.Options(reward=reward, iou_threshold=threshold)), Sample(answer=label)
+    true = [Region(tuple(each["box"]), each["label"]) for each in label]
+    check_box_verifier(lambda text: task.verify(text, sample, context).accuracy, true, count=6)
+
+
+LABELS = [
+    ("grounding", [1, 2, 30, 40], {}),
+    ("detection", [{"label": "dog", "box": [1, 2, 30, 40]}], {"reward": "map"}),
+    ("counting", {"count": 1, "points": [[5, 5]]}, {"reward": "points"}),
+    ("counting", 3, {"reward": "distance"}),
+    ("ocr", "TOTAL 9.00", {}),
+    *(
+        ("video_qa", label, {"kind": kind})
+        for kind, label in [
+            ("choice", "B"),
+            ("yes_no", "no"),
+            ("regression", 2),
+            ("class", "cat"),
+            ("free_form", "a cat"),
+        ]
+    ),
+    ("temporal_grounding", [1, 2], {}),
+    ("jigsaw", [2, 1], {}),
+    ("gui_action", {"action": "type", "text": "a b"}, {}),
+]
+
+
+@given(st.text() | st.text("[]{}(),:\"'0123456789.e- "))
+def test_any_text_gets_a_bounded_score(text):
+    for task, label, options in LABELS:
+        scored = score(task, text, Sample(answer=label), **options)
+        assert (scored.error, 0 <= scored.accuracy <= 1, 0 <= scored.reward <= 1) == (None, True, True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "unit", ["[", '["\\"', "9", "1,", "<think>", "\\boxed{", "\u0301\u0316", "B. ", " ", "<ref>", "()"]
+)
+def test_a_megabyte_of_junk_is_scored(unit):
+    """A quadratic step would never get through this. benchmarks/scoring.py has the times."""
+    for task, label, options in LABELS:
+        assert score(task, "x" + unit * (10**6 // len(unit)), Sample(answer=label), **options).error is None
