@@ -7,11 +7,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from mmrl.config.schema import Config
+from mmrl.data.files import Row, read_rows, read_text
 from mmrl.errors import UserError
 from mmrl.frame import Frame
 from mmrl.group import Completion, Context, Group, Score
 from mmrl.registry import register_recipe, register_task
-from mmrl.sample import Message, Sample, Video
+from mmrl.sample import LeftOut, Message, Sample, Video
 from mmrl.task import Task
 
 if TYPE_CHECKING:
@@ -24,7 +25,9 @@ __all__ = [
     "Context",
     "Frame",
     "Group",
+    "LeftOut",
     "Message",
+    "Row",
     "Sample",
     "Score",
     "Task",
@@ -32,6 +35,8 @@ __all__ = [
     "UserError",
     "Video",
     "evaluate",
+    "read_rows",
+    "read_text",
     "register_recipe",
     "register_task",
     "train",

@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Generic, TypeVar
 
 from mmrl.errors import UserError, suggestion
-from mmrl.sample import Sample
+from mmrl.sample import LeftOut, Sample
 from mmrl.task import Task
 
-Recipe = Callable[..., Iterable[Sample]]
+Recipe = Callable[..., Iterable[Sample | LeftOut | UserError]]
 _Item = TypeVar("_Item")
 _TaskClass = TypeVar("_TaskClass", bound=type[Task])
 _Recipe = TypeVar("_Recipe", bound=Recipe)

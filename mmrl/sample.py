@@ -36,7 +36,7 @@ class Video:
 
     def duration(self) -> float:
         """In seconds, from the frames' own times."""
-        from mmrl.data.video import duration
+        from mmrl.data.clips import duration
 
         return duration(self)
 
@@ -78,7 +78,23 @@ class Sample:
     verifier: Mapping[str, Any] = field(default_factory=dict)
     completion: str | None = None
     extra: Mapping[str, Any] = field(default_factory=dict)
+    origin: str = field(default="", compare=False)  # file and line, for messages
+
+    @classmethod
+    def from_row(cls, row: Mapping[str, Any], folder: Path, origin: str = "") -> "Sample":
+        """From a mapping in mmrl's row format, whose media paths count from `folder`."""
+        from mmrl.data.rows import row_to_sample
+
+        return row_to_sample(row, folder, origin)
 
     @property
     def labelled(self) -> bool:
         return self.answer is not _Unlabelled.UNLABELLED
+
+
+@dataclass(frozen=True)
+class LeftOut:
+    """What a recipe yields for input that it passes over on purpose. The user is told the total for each reason."""
+
+    reason: str  # follows a number, as in "images without a text file"
+    count: int = 1

@@ -47,8 +47,11 @@ class Task:
         if not issubclass(own, Task.Options):
             cls.Options = _with_common_options(own)  # type: ignore[misc,assignment]
 
-    def check(self, sample: Sample, options: Any) -> None:
-        """Raises ValueError if the row cannot be used. Runs before the model loads, so images are not yet opened."""
+    def check(self, sample: Sample, context: Context) -> None:
+        """Raises ValueError if the row cannot be used.
+
+        It runs before the media is opened, when `context.frames` is empty, and again on the prepared sample.
+        """
 
     def prepare(self, sample: Sample, rng: Random) -> Sample:
         """Makes a problem from the sample's media. Its options are `self.Options(**sample.verifier)`."""

@@ -53,7 +53,7 @@ def _set_up(task: TaskLike, sample: Sample, options: dict[str, Any]) -> tuple[Ta
     task = task() if isinstance(task, type) else task
     given = options | dict(sample.verifier)
     settings = validate(task.Options, given)
-    task.check(sample, settings)
+    task.check(sample, Context(settings))
     images = [load_image(image) for image in sample.images]
     return task, replace(sample, task=type(task).__name__, images=images, verifier=given), settings
 

@@ -21,6 +21,8 @@ app = typer.Typer(
 )
 ConfigArgument = Annotated[str, typer.Argument(help="A YAML file, or a shipped config's name such as quickstart.")]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="For example train.steps=10.")]
+Output = Annotated[Path, typer.Option("--output", "-o", help="A .jsonl, .json or .parquet file.")]
+Force = Annotated[bool, typer.Option("--force", help="Replace files that exist.")]
 
 
 @app.command()
@@ -67,6 +69,53 @@ def score(
     from mmrl.cli.score import print_scores
 
     raise typer.Exit(print_scores(file, coords is Coordinates.norm1000, config, progress))
+
+
+@app.command()
+def check(
+    config: ConfigArgument,
+    overrides: Overrides = None,
+    limit: Annotated[int | None, typer.Option(min=1, help="Check only this many rows of each source.")] = None,
+) -> None:
+    """Check a config and all its rows with no weights loaded, and draw what the model will see."""
+    settings = load_config(config, overrides or [])
+    from mmrl.cli.check import Checker
+
+    Checker(settings, limit).run()
+
+
+@app.command()
+def data(
+    recipe: Annotated[str, typer.Argument(help="For example coco; `mmrl doctor` lists them.")],
+    output: Output,
+    settings: Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="The recipe's.")] = None,
+    holdout: Annotated[float, typer.Option(min=0, max=0.99, help="The share of rows for OUTPUT_eval.")] = 0.0,
+    seed: Annotated[int, typer.Option(help="Of the hold-out split.")] = 0,
+    plugin: Annotated[list[str] | None, typer.Option(help="A file that registers a recipe.")] = None,
+    force: Force = False,
+) -> None:
+    """Write a recipe's rows to a file."""
+    from mmrl.cli.data import write_recipe
+
+    write_recipe(recipe, settings or [], output, holdout, seed, plugin or [], force)
+
+
+@app.command("filter")
+def filter_by_difficulty(
+    config: ConfigArgument,
+    output: Output,
+    overrides: Overrides = None,
+    least: Annotated[float, typer.Option("--min", min=0, max=1, help="The lowest pass rate kept.")] = 0.01,
+    most: Annotated[float, typer.Option("--max", min=0, max=1, help="The highest pass rate kept.")] = 0.99,
+    samples: Annotated[int | None, typer.Option(min=1, help="For each row; by default the group size.")] = None,
+    best: Annotated[Path | None, typer.Option(help="Also write each row's best right completion here.")] = None,
+    force: Force = False,
+) -> None:
+    """Sample the current model on the training rows, and keep those of middling difficulty."""
+    settings = load_config(config, overrides or [])
+    from mmrl.cli.filter import filter_rows
+
+    filter_rows(settings, output, (least, most), samples, best, force)
 
 
 @app.command()

@@ -14,8 +14,8 @@ from mmrl.config.schema import Config, SourceConfig
 from mmrl.config.validation import validate
 from mmrl.data.files import read_rows
 from mmrl.data.images import open_image
-from mmrl.data.rows import row_to_sample
-from mmrl.data.source import Router
+from mmrl.data.routing import Router
+from mmrl.data.rows import ALIASES, row_to_sample
 from mmrl.errors import UserError, located
 from mmrl.frame import Frame
 from mmrl.group import Completion, Context, Group
@@ -62,9 +62,9 @@ def _groups(
     folder = file.parent
     named = {source.name: source for source in reversed(sources)}
     own = next((source for source in sources if source.path and source.path.resolve() == file.resolve()), None)
-    for number, (position, row) in enumerate(read_rows(file)):
-        with located(place := f"{file}, {position}"):
-            sample = row_to_sample(row, folder)
+    for number, row in enumerate(read_rows(file, ALIASES)):
+        with located(row.place):
+            sample = row_to_sample(row, folder, row.place)
             if sample.completion is None:
                 raise UserError("the row has no `completion` to score")
             source = named.get(sample.source, own)
@@ -73,7 +73,7 @@ def _groups(
             sample = replace(
                 sample, id=sample.id or str(number), source=sample.source or file.stem, task=task, images=images
             )
-            problem = router.route(sample, source.task_options if source else {}, place)
+            problem = router.route(sample, source.task_options if source else {})
         sizes = [getattr(image, "size", (0, 0)) for image in images] or [(0, 0)] * normalised
         frames = [Frame.of(size, None if normalised else size) for size in sizes]
         yield Group(

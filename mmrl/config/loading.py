@@ -110,11 +110,14 @@ def _check_against_plugins(config: Config) -> None:
                 options = config.tasks.get(source.task, {}) | source.task_options
                 validate_given(task.Options, options, f"{place}.task_options")
             if source.recipe:
-                source.recipe = resolve_recipe(source.recipe, f"{place}.recipe")
+                source.recipe = resolve_recipe(source.recipe, f"{place}.recipe", source.task)
 
 
-def resolve_recipe(recipe: RecipeConfig, place: str) -> RecipeConfig:
-    """Checks the settings against the recipe function's signature, and fills in its defaults."""
+def resolve_recipe(recipe: RecipeConfig, place: str, task: str | None = None) -> RecipeConfig:
+    """Checks the settings against the recipe function's signature, and fills in its defaults.
+
+    A recipe that can make several tasks makes its source's `task`, if that is one of them.
+    """
     with located(place):
         function = RECIPES.get(recipe.name)
     hints = typing.get_type_hints(function, include_extras=True)
@@ -123,5 +126,9 @@ def resolve_recipe(recipe: RecipeConfig, place: str) -> RecipeConfig:
     for name, parameter in inspect.signature(function).parameters.items():
         hint = hints.get(name, Any)
         fields[name] = paths.get(hint, hint), ... if parameter.default is parameter.empty else parameter.default
-    settings = validate(create_model("Settings", __base__=Section, **fields), recipe.model_extra, place)
+    given = dict(recipe.model_extra or {})
+    offered = typing.get_args(hints.get("task"))
+    if task and "task" in fields and "task" not in given and (task in offered or str in offered):
+        given["task"] = task
+    settings = validate(create_model("Settings", __base__=Section, **fields), given, place)
     return RecipeConfig(name=recipe.name, **dict(settings))

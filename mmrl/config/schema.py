@@ -1,5 +1,6 @@
 """Every key of a config file."""
 
+import importlib.util
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -29,7 +30,7 @@ class LoraConfig(Section):
 
 
 class VideoConfig(Section):
-    fps: PositiveFloat = 2.0
+    fps: PositiveFloat | None = 2.0  # null: always `max_frames`
     max_frames: int = Field(default=16, ge=2)
     max_pixels: int = Field(default=100352, ge=_SMALLEST_IMAGE)
 
@@ -65,6 +66,8 @@ class SourceConfig(Section):
     task: str | None = None  # for rows that name none
     task_options: dict[str, Any] = Field(default_factory=dict)
     weight: PositiveFloat = 1.0
+    holdout: float = Field(default=0.0, ge=0, lt=1)  # the share of a training source's rows that go to evaluation
+    holdout_seed: int = 0
 
     @field_validator("recipe", mode="before")
     @classmethod
@@ -91,6 +94,25 @@ class DataConfig(Section):
     train: Sources = Field(min_length=1)
     eval: Sources = Field(default_factory=list)
     max_prompt_tokens: PositiveInt | None = None  # what the model's context leaves
+    max_bad_share: float = Field(default=0.2, ge=0, lt=1)  # of a source's rows, before the run stops
+    workers: NonNegativeInt | None = None  # threads that decode ahead; by default a quarter of the cores
+    prefetch_mb: NonNegativeInt = 512
+    decode_timeout: PositiveFloat = 120.0  # seconds for one video
+    video_decoder: Literal["pyav", "decord"] = "pyav"
+
+    @field_validator("eval")
+    @classmethod
+    def _hold_out_only_from_training(cls, sources: list[SourceConfig]) -> list[SourceConfig]:
+        if any(source.holdout for source in sources):
+            raise ValueError("`holdout` belongs on a source in data.train")
+        return sources
+
+    @field_validator("video_decoder")
+    @classmethod
+    def _be_installed(cls, decoder: str) -> str:
+        if decoder == "decord" and not importlib.util.find_spec("decord"):
+            raise ValueError("decord is not installed: pip install decord, or use pyav")
+        return decoder
 
     @field_validator("train", "eval")
     @classmethod

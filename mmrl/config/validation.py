@@ -24,7 +24,7 @@ def anchored(path: Any) -> Any:
     """Makes a path absolute: from its file's folder if it came from a file, else from the working directory."""
     if not isinstance(path, str | Path):
         return path
-    return Path(os.path.abspath(getattr(path, "folder", Path()) / Path(path).expanduser()))
+    return Path(os.path.abspath(getattr(path, "folder", Path()) / Path(str(path).replace("\\", "/")).expanduser()))
 
 
 AnchoredPath = Annotated[Path, BeforeValidator(anchored)]

@@ -9,6 +9,7 @@ import yaml
 from mmrl.config.validation import FileText
 from mmrl.errors import UserError
 
+_MOST_VALUES = 100_000
 _NUMBER_TAGS = "tag:yaml.org,2002:int", "tag:yaml.org,2002:float"
 
 
@@ -51,7 +52,9 @@ def parse_yaml(text: str | bytes, folder: Path | None = None) -> Any:
     try:
         loader = _Loader(text)
         loader.folder = folder
-        return loader.get_single_data()
+        value = loader.get_single_data()
+        _refuse_endless_aliases(value)
+        return value
     except yaml.MarkedYAMLError as error:
         line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
         raise UserError(f"{line}not valid YAML: {error.problem}") from None
@@ -59,3 +62,13 @@ def parse_yaml(text: str | bytes, folder: Path | None = None) -> Any:
         raise UserError(f"not UTF-8 or UTF-16 text ({str(error).splitlines()[0]}); save it as UTF-8") from None
     except RecursionError:
         raise UserError("the YAML is nested too deeply") from None
+
+
+def _refuse_endless_aliases(value: Any) -> None:
+    waiting = [value]
+    for _ in range(_MOST_VALUES):
+        if not waiting:
+            return
+        if isinstance(item := waiting.pop(), dict | list):
+            waiting += item.values() if isinstance(item, dict) else item
+    raise UserError(f"the YAML holds more than {_MOST_VALUES:,} values once its aliases are expanded")

@@ -1,39 +1,64 @@
 """Opens images as people see them: upright, in RGB, with transparency on white."""
 
 import io
+import warnings
 from contextlib import suppress
 from pathlib import Path
 
-from PIL import ExifTags, Image, ImageOps
+import numpy as np
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from mmrl.errors import UserError
 
 ImageSource = Path | str | bytes | Image.Image
+# Not all that Pillow reads: for EPS, say, it would run a PostScript interpreter.
+_FORMATS = "JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF", "PPM", "JPEG2000"
+_UNREADABLE = OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError
+# Pillow refuses more than 179 million pixels, which is our limit too. It would also warn from half of that.
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 
 def load_image(source: ImageSource) -> Image.Image:
+    """An animation or a multi-page file gives its first picture."""
     if isinstance(source, Image.Image):
         return _as_seen(source)
     try:
-        with Image.open(io.BytesIO(source) if isinstance(source, bytes) else source) as image:
-            image.load()
+        with Image.open(io.BytesIO(source) if isinstance(source, bytes) else source, formats=_formats()) as image:
             return _as_seen(image)
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+    except _UNREADABLE as error:
         name = "an embedded image" if isinstance(source, bytes) else source
-        raise UserError(f"cannot read {name} ({error}); replace the file or remove the row") from None
+        unknown = isinstance(error, UnidentifiedImageError)
+        reason = f"it is none of {', '.join(_FORMATS)}" if unknown else error
+        raise UserError(f"cannot read {name} ({reason}); replace the file or remove the row") from None
 
 
 def open_image(source: Path | bytes) -> Image.Image:
-    """As `load_image`, but an image that needs no conversion is decoded only when its pixels are used."""
-    with suppress(OSError, ValueError, SyntaxError, Image.DecompressionBombError):
-        image = Image.open(io.BytesIO(source if isinstance(source, bytes) else source.read_bytes()))
-        if image.format == "JPEG" and image.mode == "RGB" and image.getexif().get(ExifTags.Base.Orientation, 1) == 1:
+    """As `load_image`, but a JPEG that needs no conversion is decoded only when its pixels are used."""
+    with suppress(*_UNREADABLE):
+        image = Image.open(io.BytesIO(source if isinstance(source, bytes) else source.read_bytes()), formats=["JPEG"])
+        if image.mode == "RGB" and image.getexif().get(ExifTags.Base.Orientation, 1) == 1:
             return image
     return load_image(source)
 
 
+def _formats() -> list[str]:
+    Image.init()
+    return [name for name in _FORMATS if name in Image.OPEN]
+
+
 def _as_seen(image: Image.Image) -> Image.Image:
     image = ImageOps.exif_transpose(image)
+    if image.mode.startswith(("I", "F")):
+        image = _eight_bit(image)
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _eight_bit(image: Image.Image) -> Image.Image:
+    """Pillow would clip at 255 and leave a white picture. White is the first usual full scale that holds the values."""
+    values = np.nan_to_num(np.asarray(image, dtype=np.float32), posinf=0).clip(0)
+    peak = float(values.max())
+    scales = [1] * (image.mode == "F") + [255, 4095, 65535]
+    white = next((scale for scale in scales if peak <= scale), peak)
+    return Image.fromarray((values * (255 / white)).round().astype(np.uint8))

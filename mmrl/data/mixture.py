@@ -1,6 +1,7 @@
 """The order in which weighted sources are trained on."""
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -25,3 +26,10 @@ class Mixture:
             self._orders[source] = epoch, order
         self.drawn[source] += 1
         return source, int(self._orders[source][1][position])
+
+    def upcoming(self) -> Iterator[tuple[int, int]]:
+        """What `draw` will give, without drawing it."""
+        ahead = copy.copy(self)
+        ahead.drawn, ahead._orders = list(self.drawn), dict(self._orders)
+        while True:
+            yield ahead.draw()

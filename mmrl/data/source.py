@@ -1,92 +1,103 @@
-"""One data set of a config, and the task that each of its rows goes to."""
+"""One data set of a config. Rows are parsed when they are drawn, so that a large file is ready at once."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+import copy
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from mmrl.config.schema import SourceConfig
-from mmrl.config.validation import validate
-from mmrl.data.files import read_rows
-from mmrl.data.rows import row_to_sample
+from mmrl.config.schema import DataConfig, SourceConfig
+from mmrl.data.files import JsonLines, Row, read_rows
+from mmrl.data.holdout import held_out
+from mmrl.data.recipes import run_recipe
+from mmrl.data.routing import Problem, Router
+from mmrl.data.rows import ALIASES, row_to_sample
+from mmrl.data.spool import Spool
 from mmrl.errors import UserError, located
-from mmrl.registry import RECIPES, TASKS
 from mmrl.sample import IMAGE_MARKER, VIDEO_MARKER, Sample
-from mmrl.task import Task
-
-
-@dataclass(frozen=True)
-class Problem:
-    """A sample with its task and options."""
-
-    sample: Sample
-    task: Task
-    options: Any
-    place: str  # file and line, for messages
-
-
-class Router:
-    """Holds the one instance of each task in a run. Options come from the row, then the source, then `tasks`."""
-
-    def __init__(self, options: Mapping[str, Mapping[str, Any]]) -> None:
-        self._options = options
-        self.tasks: dict[str, Task] = {}
-
-    def route(self, sample: Sample, source_options: Mapping[str, Any], place: str) -> Problem:
-        if not sample.task:
-            raise UserError("no task is named; set `task` in the row or in its source")
-        if sample.task not in self.tasks:
-            self.tasks[sample.task] = TASKS.get(sample.task)()
-        task = self.tasks[sample.task]
-        given = {**self._options.get(sample.task, {}), **source_options, **sample.verifier}
-        options = validate(task.Options, given, f"{sample.task} option")
-        try:
-            task.check(sample, options)
-        except ValueError as error:
-            raise UserError(str(error)) from None
-        return Problem(replace(sample, verifier=given), task, options, place)
 
 
 class Source:
     def __init__(self, config: SourceConfig, router: Router) -> None:
-        self.name, self.weight = config.name, config.weight
-        self._problems = []
-        for number, (place, sample) in enumerate(_samples(config)):
-            task = sample.task or config.task or ""
-            sample = replace(sample, id=sample.id or str(number), task=task, source=sample.source or self.name)
-            with located(place):
-                check_media(sample)
-                self._problems.append(router.route(sample, config.task_options, place))
-        if not self._problems:
+        self.config, self.name, self._router = config, config.name, router
+        self._rows: JsonLines | Spool[Row | Sample | UserError]
+        if config.path and config.path.suffix.lower() == ".jsonl":
+            self._rows = JsonLines(config.path)
+        else:
+            self._rows = Spool()
+            for item in (
+                run_recipe(config.recipe, self.name) if config.recipe else read_rows(Path(config.path or ""), ALIASES)
+            ):
+                self._rows.append(item)
+        self._numbers: Sequence[int] = range(len(self._rows))
+        if not self._numbers:
             raise UserError(f"{config.path or self.name} has no rows")
 
     def __len__(self) -> int:
-        return len(self._problems)
+        return len(self._numbers)
 
-    def __getitem__(self, index: int) -> Problem:
-        return self._problems[index]
+    def sample(self, index: int) -> Sample:
+        """The row as it was written, with the id, task and source that it leaves to the config."""
+        number = self._numbers[index]
+        item = self._rows[number]
+        if isinstance(item, UserError):
+            raise item
+        if isinstance(item, Row):
+            with located(item.place):
+                item = row_to_sample(item, Path(self.config.path or "").parent, item.place)
+        # A file's row overrides its source. A recipe only suggests a task, which a plugin of the user's may replace.
+        tasks = (self.config.task, item.task) if self.config.recipe else (item.task, self.config.task)
+        return replace(
+            item, id=item.id or str(number), task=tasks[0] or tasks[1] or "", source=item.source or self.name
+        )
+
+    def problem(self, index: int) -> Problem:
+        """Raises UserError for whatever can be seen to be wrong without opening the media."""
+        sample = self.sample(index)
+        with located(sample.origin):
+            check_media(sample)
+            return self._router.route(sample, self.config.task_options)
+
+    def split(self) -> tuple["Source", "Source"]:
+        """The rows to train on, and those that are held out."""
+        assert self.config.holdout
+        with located(self.name):
+            held = held_out(self._readable(), self.config.holdout, self.config.holdout_seed)
+        parts = copy.copy(self), copy.copy(self)
+        for side, part in enumerate(parts):
+            part._numbers = [number for number, is_held in zip(self._numbers, held, strict=True) if is_held == side]
+        return parts
+
+    def _readable(self) -> Iterator[Sample | None]:
+        for index in range(len(self)):
+            sample = None
+            with suppress(UserError):  # it is reported when training draws it
+                sample = self.sample(index)
+            yield sample
 
 
-def _samples(config: SourceConfig) -> Iterator[tuple[str, Sample]]:
-    if config.path:
-        for position, row in read_rows(config.path):
-            with located(place := f"{config.path}, {position}"):
-                sample = row_to_sample(row, config.path.parent)
-            yield place, sample
-    elif config.recipe:
-        try:
-            samples = list(RECIPES.get(config.recipe.name)(**config.recipe.model_extra or {}))
-        except ValueError as error:
-            raise UserError(f"recipe {config.recipe.name}: {error}") from None
-        yield from ((f"{config.name}, row {number}", sample) for number, sample in enumerate(samples, start=1))
+def open_sources(data: DataConfig, router: Router, train: bool = True) -> tuple[list[Source], list[Source]]:
+    """The training sources, and the evaluation sources with the rows held out of the former."""
+    training, evaluation = [], [Source(config, router) for config in data.eval]
+    for config in data.train:
+        if config.holdout:
+            kept, held = Source(config, router).split()
+            if any(source.name == held.name for source in evaluation):
+                held.name += "-held-out"
+            training.append(kept)
+            evaluation.append(held)
+        elif train:
+            training.append(Source(config, router))
+    return training, evaluation
 
 
 def check_media(sample: Sample) -> None:
-    text = "".join([sample.question, *(message.content for message in sample.messages)])
+    text = "".join([message.content for message in sample.messages] or [sample.question])
     for marker, media in [(IMAGE_MARKER, sample.images), (VIDEO_MARKER, sample.videos)]:
         check_markers(text.count(marker), marker, len(media))
     for source in [*sample.images, *(video.source for video in sample.videos)]:
-        if isinstance(source, Path) and not source.is_file():
+        if isinstance(source, Path | str) and not os.path.isfile(source):
             raise UserError(f"there is no file {source}; paths count from the folder of the file that holds the row")
 
 

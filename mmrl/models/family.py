@@ -32,6 +32,7 @@ class EncodedPrompt:
     inputs: dict[str, Tensor]  # all that the stock model takes, as a batch of one
     text: str  # before placeholders are expanded
     media_key: bytes  # equal for prompts that show the same pixels; empty without media
+    pictures: list[Image.Image]  # every image and frame, at the size that the processor was given
     features: Tensor | None = None  # a frozen tower's, once known
 
     def __len__(self) -> int:
@@ -101,7 +102,7 @@ class Family:
         for picture in shown:
             digest.update(repr(picture.size).encode() + picture.tobytes())
         key = digest.digest() if shown else b""
-        return EncodedPrompt(inputs["input_ids"][0], self.positions(inputs), inputs, text, key)
+        return EncodedPrompt(inputs["input_ids"][0], self.positions(inputs), inputs, text, key, shown)
 
     def process(
         self, messages: Sequence[Message], images: Sequence[Image.Image], clips: Sequence[Clip]

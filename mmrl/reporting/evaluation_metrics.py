@@ -43,12 +43,12 @@ def pass_at_k_metrics(groups: Sequence[Group], ks: Sequence[int]) -> dict[str, f
 
 
 def as_table(metrics: Mapping[str, float]) -> str:
-    names = [name for name in metrics if f"{name}/low" in metrics]
+    names = [name for name in metrics if not name.endswith(("/low", "/high"))]
     width = max(map(len, names))
-    rows = [
-        f"{name:<{width}}  {metrics[name]:9.4f}  [{metrics[f'{name}/low']:.4f}, {metrics[f'{name}/high']:.4f}]"
-        for name in names
-    ]
+    rows = []
+    for name in names:
+        interval = f"[{metrics[f'{name}/low']:.4f}, {metrics[f'{name}/high']:.4f}]" if f"{name}/low" in metrics else ""
+        rows.append(f"{name:<{width}}  {metrics[name]:9.4f}  {interval}")
     return "\n".join([f"{'metric':<{width}}  {'value':>9}  95% interval", *rows])
 
 

@@ -7,13 +7,14 @@ from collections import defaultdict, deque
 from collections.abc import Awaitable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from pickle import PicklingError
 from typing import Any
 
 from mmrl.errors import UserError
 from mmrl.group import Completion, Group, Score
 from mmrl.reporting.console import notice
-from mmrl.scoring.worker import Worker
 from mmrl.task import Task
+from mmrl.worker import Worker
 from mmrl_rewards import extract_answer, has_thinking_format
 
 # A run stops when the verifier fails on most completions in this many of a task's latest groups.
@@ -37,7 +38,7 @@ class Scorer:
         outcomes = _settle([self._verify(group, completion) for group, completion, _ in jobs])
         for (group, completion, opened), outcome in zip(jobs, outcomes, strict=True):
             if isinstance(outcome, UserError):
-                raise UserError(f"row {group.sample.id} of {group.sample.source}: {outcome}")
+                raise UserError(f"{group.sample.origin or 'the sample'}: {outcome}")
             _record(completion, outcome, group.context.options, opened)
         for group in groups:
             self._watch_errors(group)
@@ -67,7 +68,12 @@ class Scorer:
         try:
             if timeout is None:
                 return task.verify(completion.answer, group.sample, context)
-            return self._worker.verify(task, completion.answer, group.sample, context, timeout)
+            return self._worker.call(timeout, task.verify, completion.answer, group.sample, context)
+        except PicklingError as error:
+            name = type(task).__name__
+            return UserError(
+                f"{name} has a timeout, so it is copied to another process, but {error}; make that in verify"
+            )
         except Exception as error:
             return error
 

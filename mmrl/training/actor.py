@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from mmrl.config.schema import Config
-from mmrl.data.source import Router
+from mmrl.data.routing import Router
 from mmrl.group import Completion, Group
 from mmrl.models.loading import load_family
 from mmrl.models.policy import Policy

@@ -1,12 +1,13 @@
-"""From a row to what the model reads. Media is decoded and encoded here, once for a whole group."""
+"""From a row to what the model reads, once for a whole group."""
 
 from dataclasses import dataclass, replace
 from random import Random
 
 from mmrl.config.schema import Config
+from mmrl.data.clips import Clip, read_clip
 from mmrl.data.images import load_image
-from mmrl.data.source import Problem
-from mmrl.data.video import read_clip
+from mmrl.data.prefetch import Decoded
+from mmrl.data.routing import check_label
 from mmrl.errors import UserError, located
 from mmrl.group import Context
 from mmrl.models.family import EncodedPrompt, Family
@@ -21,16 +22,18 @@ class Posed:
     prompt: EncodedPrompt
 
 
-def pose(problem: Problem, family: Family, config: Config, rng: Random, progress: float, training: bool) -> Posed:
-    with located(problem.place):
-        sample = replace(problem.sample, images=[load_image(image) for image in problem.sample.images])
-        prepared = problem.task.prepare(sample, rng)
-        if prepared is not sample:
-            identity = {"id": sample.id, "task": sample.task, "source": sample.source}
-            sample = replace(prepared, images=[load_image(image) for image in prepared.images], **identity)  # type: ignore[arg-type]
-        clips = [read_clip(video, config.model.video) for video in sample.videos]
-        context = Context(problem.options, progress, training, family.frames(sample.images, clips))
-        prompt = family.encode(compose(problem.task, sample, context, rng), sample.images, clips)
+def pose(decoded: Decoded, family: Family, config: Config, rng: Random, progress: float, training: bool) -> Posed:
+    task, sample = decoded.problem.task, decoded.problem.sample
+    with located(sample.origin):
+        if (made := task.prepare(sample, rng)) is not sample:
+            images = list(map(load_image, made.images))
+            sample = replace(
+                made, images=images, id=sample.id, task=sample.task, source=sample.source, origin=sample.origin
+            )
+        clips: list[Clip] = decoded.clips or [read_clip(video, config) for video in sample.videos]
+        context = Context(decoded.problem.options, progress, training, family.frames(sample.images, clips))
+        check_label(task, sample, context)
+        prompt = family.encode(compose(task, sample, context, rng), sample.images, clips)
         if len(prompt) > (limit := prompt_limit(family, config)):
             raise UserError(
                 f"the prompt has {len(prompt)} tokens and the limit is {limit}; lower model.max_pixels or "

@@ -1,12 +1,12 @@
 """The GRPO loop."""
 
 import math
-from random import Random
 
 from mmrl.algorithms.advantages import group_advantages
 from mmrl.config.loading import ConfigLike, load_config
-from mmrl.data.mixture import Mixture
-from mmrl.data.source import Router, Source
+from mmrl.data.bad_rows import BadRows
+from mmrl.data.routing import Router
+from mmrl.data.source import open_sources
 from mmrl.errors import UserError
 from mmrl.group import Group
 from mmrl.reporting.console import notice
@@ -18,10 +18,10 @@ from mmrl.reporting.run_folder import RunFolder
 from mmrl.training.actor import Actor
 from mmrl.training.checkpoints import Checkpoint, save_checkpoint
 from mmrl.training.evaluation import predict
+from mmrl.training.feed import TrainingFeed
 from mmrl.training.gradient import accumulate_gradient
 from mmrl.training.optimizer import Optimizer
 from mmrl.training.packing import Rollout
-from mmrl.training.posing import Posed, pose
 
 
 def train(config: ConfigLike) -> "Trainer":
@@ -38,20 +38,20 @@ class Trainer:
         self._lock = self._run.claim()
         if checkpoint := Checkpoint.latest(self._run.path):
             checkpoint.refuse_changes(config, ["model", "data.train", "algorithm", "train.seed"])
-        router = Router(config.tasks)
-        self._sources = [Source(source, router) for source in config.data.train]
-        self._eval_sources = [Source(source, router) for source in config.data.eval]
-        weights = [source.weight for source in self._sources]
-        self._mixture = Mixture([len(source) for source in self._sources], weights, config.train.seed)
+        router, self._bad_rows = Router(config.tasks), BadRows(config.data.max_bad_share)
+        sources, self._eval_sources = open_sources(config.data, router)
+        self._bad_rows.look_over([*sources, *self._eval_sources])
         self._actor = Actor(config, router)
+        self._feed = TrainingFeed(sources, self._actor.family, config, self._bad_rows)
         self._optimizer = Optimizer(self._actor.policy.trainable(), config.train)
         self._health = Health()
         self._progress = Progress()
         self.steps_done = 0
         if checkpoint:
             self._optimizer.load(checkpoint.tensors("weights"), checkpoint.tensors("optimizer"))
-            self.steps_done, self._mixture.drawn = checkpoint.step, checkpoint.drawn
+            self.steps_done, self._feed.mixture.drawn = checkpoint.step, checkpoint.drawn
         self.metrics = self._run.metrics_until(self.steps_done) if checkpoint else []
+        self._saved_step, self._drawn = self.steps_done, list(self._feed.mixture.drawn)  # as of the last whole step
         self._begun = False
 
     def train(self) -> "Trainer":
@@ -72,14 +72,20 @@ class Trainer:
     def step(self) -> list[Group]:
         """Runs one step, with any evaluation and checkpoint that is due, and returns its groups."""
         self._begin()
-        groups, metrics = self._learn(self.steps_done + 1)
-        self.steps_done += 1
+        try:
+            groups, metrics = self._learn(self.steps_done + 1)
+        except UserError:  # bad rows or a failing verifier, found before the weights changed
+            self._save()
+            raise
+        self.steps_done, self._drawn = self.steps_done + 1, list(self._feed.mixture.drawn)
+        must_save = True  # an evaluation that fails must not cost the training
         try:
             if self._is_due(self.config.train.eval_every):
                 metrics |= self.evaluate()
-        finally:  # an evaluation that fails must not cost the training
+            must_save = self._is_due(self.config.train.save_every)
+        finally:
             self._record(metrics, groups)
-            if self._is_due(self.config.train.save_every):
+            if must_save:
                 self._save()
         self._health.watch(metrics, groups)
         return groups
@@ -87,12 +93,13 @@ class Trainer:
     def evaluate(self) -> dict[str, float]:
         """The current weights' metrics on `data.eval`."""
         with self._progress.evaluating(sum(map(len, self._eval_sources))) as advance:
-            return evaluation_metrics(predict(self._actor, self._eval_sources, advance), self._actor.tasks)
+            groups = predict(self._actor, self._eval_sources, self._bad_rows, advance)
+        return evaluation_metrics(groups, self._actor.tasks) | self._bad_rows.metrics("eval", self._eval_sources)
 
     def _learn(self, step: int) -> tuple[list[Group], dict[str, float]]:
         actor, config, clock = self._actor, self.config, Stopwatch()
         with clock("data"):
-            posed = [self._next_prompt(step) for _ in range(config.train.prompts_per_step)]
+            posed = self._feed.take(progress=min(1.0, (step - 1) / config.train.steps))
         with clock("rollout"):
             sampled = actor.sample(posed, config.rollout.group_size, config.rollout.temperature, f"step {step}")
         with clock("reward"):
@@ -110,14 +117,9 @@ class Trainer:
             "grad_norm": norm,
             "learning_rate": self._optimizer.learning_rate(step),
             "skipped_update": float(not math.isfinite(norm)),
+            **self._feed.metrics(),
             **clock.metrics(),
         }
-
-    def _next_prompt(self, step: int) -> Posed:
-        source, row = self._mixture.draw()
-        rng = Random(f"{self.config.train.seed} {sum(self._mixture.drawn)}")
-        progress = min(1.0, (step - 1) / self.config.train.steps)
-        return pose(self._sources[source][row], self._actor.family, self.config, rng, progress, training=True)
 
     def _begin(self) -> None:
         if self._lock.superseded:
@@ -134,9 +136,9 @@ class Trainer:
             self._record({"step": 0} | self.evaluate(), [])
 
     def _save(self) -> None:
-        save_checkpoint(
-            self.config, self.steps_done, self._mixture.drawn, self._optimizer.masters, self._optimizer.state()
-        )
+        if self.steps_done > self._saved_step:
+            save_checkpoint(self.config, self.steps_done, self._drawn, self._optimizer.masters, self._optimizer.state())
+            self._saved_step = self.steps_done
 
     def _is_due(self, every: int) -> bool:
         return self.steps_done == self.config.train.steps or (every > 0 and self.steps_done % every == 0)

@@ -80,7 +80,7 @@ class Detections:
             return counts.f1()
         levels = np.maximum(_COCO_THRESHOLDS, threshold) - _ROUNDING
         admitted = self._overlaps >= levels[:, None, None]
-        matched = admitted.any(2)  # which is the assignment, at the levels where no two pairs compete
+        matched = admitted.sum(2) > 0  # which is the assignment, at the levels where no two pairs compete
         for level in np.flatnonzero((admitted.sum(1) > 1).any(1) | (admitted.sum(2) > 1).any(1)):
             matched[level] = False
             matched[level, list(_assign(admitted[level].astype(float)))] = True
@@ -114,14 +114,14 @@ def _overlaps(rows: Sequence[_Key], columns: Sequence[_Key], of_union: bool) -> 
     shares = np.zeros((len(rows), len(columns)))
     by_class = defaultdict(list)
     for column, (label, box) in enumerate(columns):
-        by_class[label].append((column, *box))
+        by_class[label].append((column, box))
     # Few pairs touch, so at an image's scale this loop beats array arithmetic.
     for row, (label, (left, top, right, bottom)) in enumerate(rows):
-        for column, x1, y1, x2, y2 in by_class.get(label, ()):
+        for column, (x1, y1, x2, y2) in by_class.get(label, ()):
             if left < x2 and x1 < right and top < y2 and y1 < bottom and left < right and top < bottom:
                 common = (min(right, x2) - max(left, x1)) * (min(bottom, y2) - max(top, y1))
                 whole = (right - left) * (bottom - top) + ((x2 - x1) * (y2 - y1) - common if of_union else 0)
-                shares[row, int(column)] = min(1.0, common / whole) if common else 0.0
+                shares[row, column] = min(1.0, common / whole) if common else 0.0
     return shares
 
 

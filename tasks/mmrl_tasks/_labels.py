@@ -6,13 +6,22 @@ from statistics import fmean
 from typing import Any
 
 from mmrl import Context, Frame, Group, Sample, UserError
-from mmrl_rewards.literals import as_numbers
+from mmrl_rewards.literals import as_numbers, parse_literals
 
 
-def label_of(sample: Sample) -> Any:
+def label_as_written(sample: Sample) -> Any:
     if not sample.labelled:
         raise ValueError("`answer` is missing")
     return sample.answer
+
+
+def label_of(sample: Sample) -> Any:
+    """For tasks whose label is never text: a spreadsheet's cell holds a list, or null, as text."""
+    label = label_as_written(sample)
+    if isinstance(label, str) and label.strip().startswith(("[", "{", "(")):
+        found = parse_literals(label)
+        return found[0] if found and len(found) == 1 else label
+    return None if label == "null" else label
 
 
 def wrong_label(expected: str, found: Any) -> ValueError:
@@ -26,6 +35,26 @@ def as_box(value: Any) -> tuple[float, ...]:
     if box[2] < box[0] or box[3] < box[1]:
         raise ValueError(f"the box {value} ends before it starts; if it is [x, y, width, height], add x and y")
     return box
+
+
+def check_inside(places: Sequence[Sequence[float]], context: Context, image: int = 0) -> None:
+    """Boxes and points must be in the image's pixels. Does nothing until the image has been opened."""
+    if not context.frames or not places:
+        return
+    width, height = frame_of(context, image).size
+    largest = max(value for place in places for value in place)
+    if largest <= 1 and min(width, height) > 16:
+        raise ValueError(f"{list(places[0])} looks normalised; labels are in pixels of the {width} x {height} image")
+    for place in places:
+        # Labelling tools let a box overshoot the edge a little.
+        if not all(
+            -2 - 0.02 * side <= value <= 1.02 * side + 2
+            for value, side in zip(place, (width, height) * 2, strict=False)
+        ):
+            hint = (
+                "; if it runs from 0 to 1000, convert it to pixels" if 0 < largest <= 1000 and min(place) >= 0 else ""
+            )
+            raise ValueError(f"{list(place)} lies outside the {width} x {height} image{hint}")
 
 
 def frame_of(context: Context, image: int = 0) -> Frame:

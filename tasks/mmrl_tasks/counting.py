@@ -4,14 +4,16 @@ import json
 from statistics import fmean
 from typing import Literal
 
+from PIL.Image import Image
 from pydantic import Field
 
 from mmrl import Context, Group, Sample, Score, Task
-from mmrl_rewards import parse_count, parse_points
+from mmrl_rewards import Region, parse_count, parse_points
 from mmrl_rewards.detection import match_points
 from mmrl_rewards.literals import as_number, as_numbers
 from mmrl_rewards.regions import without_lists
-from mmrl_tasks._labels import frame_of, label_of, predicted_place, true_place, units, wrong_label
+from mmrl_tasks._drawing import draw_regions
+from mmrl_tasks._labels import check_inside, frame_of, label_of, predicted_place, true_place, units, wrong_label
 
 
 class Counting(Task):
@@ -20,10 +22,10 @@ class Counting(Task):
         point_radius: float = Field(default=0.05, gt=0)  # as a share of the image's longer side
         correct_at: float = Field(default=1.0, gt=0, le=1)
 
-    def check(self, sample: Sample, options: Options) -> None:
+    def check(self, sample: Sample, context: Context) -> None:
         _count(sample)
-        if options.reward == "points":
-            _points(sample)
+        if context.options.reward == "points":
+            check_inside(_points(sample), context)
 
     def instruction(self, sample: Sample, context: Context) -> str:
         if context.options.reward == "points":
@@ -56,6 +58,11 @@ class Counting(Task):
         )
         return {"mae": fmean(errors)}
 
+    def draw(self, sample: Sample, answer: str, context: Context) -> Image | None:
+        if context.options.reward != "points":
+            return None
+        return draw_regions(sample, context, map(Region, _points(sample)), parse_points(answer))
+
 
 def _stated_count(answer: str, context: Context) -> int | None:
     return parse_count(without_lists(answer) if context.options.reward == "points" else answer)
@@ -79,7 +86,7 @@ def _count(sample: Sample) -> int:
 
 
 def _points(sample: Sample) -> list[tuple[float, ...]]:
-    listed = sample.answer.get("points") if isinstance(sample.answer, dict) else None
+    listed = label.get("points") if isinstance(label := label_of(sample), dict) else None
     points = [as_numbers(point) or () for point in listed] if isinstance(listed, list) else []
     if len(points) != _count(sample) or any(len(point) != 2 for point in points):
         raise wrong_label('{"count": n, "points": [[x, y], ...]} with n points', sample.answer)

@@ -3,6 +3,7 @@
 from statistics import fmean
 from typing import Any, Literal
 
+from PIL.Image import Image
 from pydantic import NonNegativeFloat
 
 from mmrl import Context, Group, Message, Sample, Score, Task
@@ -10,7 +11,8 @@ from mmrl_rewards import Detections, Region, parse_boxes
 from mmrl_rewards.coco import TrueObject, coco_metrics
 from mmrl_rewards.literals import as_number
 from mmrl_rewards.regions import write_boxes
-from mmrl_tasks._labels import as_box, frame_of, label_of, predicted_place, true_place, units, wrong_label
+from mmrl_tasks._drawing import draw_regions
+from mmrl_tasks._labels import as_box, check_inside, frame_of, label_of, predicted_place, true_place, units, wrong_label
 from mmrl_tasks._overlap import OverlapOptions, current_threshold
 
 _LEVELS = 0.5, 0.75, 0.95, 0.99
@@ -21,10 +23,10 @@ class Detection(Task):
         reward: Literal["f1", "miss", "map"] = "f1"
         miss_penalty: NonNegativeFloat = 0.5
 
-    def check(self, sample: Sample, options: Options) -> None:
+    def check(self, sample: Sample, context: Context) -> None:
         if len(sample.images) > 1:
             raise ValueError("detection takes one image to a row")
-        _labelled_boxes(sample)
+        check_inside([box for box, _ in _labelled_boxes(sample)], context)
 
     def prompt(self, sample: Sample, context: Context) -> str | list[Message]:
         return super().prompt(sample, context) or "Detect all objects."
@@ -60,6 +62,12 @@ class Detection(Task):
             for completion in group.completions:
                 images.append((_predictions(completion.answer or "", original) or [], _objects(group.sample)))
         return coco_metrics(images)
+
+    def draw(self, sample: Sample, answer: str, context: Context) -> Image | None:
+        true = [
+            Region(box, each["label"] + " (crowd)" * bool(each.get("crowd"))) for box, each in _labelled_boxes(sample)
+        ]
+        return draw_regions(sample, context, true, parse_boxes(answer))
 
 
 def _predictions(answer: str, context: Context) -> list[Region] | None:

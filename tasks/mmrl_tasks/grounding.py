@@ -3,11 +3,24 @@
 import json
 from typing import Literal, NamedTuple
 
+from PIL.Image import Image
+
 from mmrl import Context, Group, Sample, Score, Task
-from mmrl_rewards import box_iou, parse_boxes, parse_points
+from mmrl_rewards import Region, box_iou, parse_boxes, parse_points
 from mmrl_rewards.geometry import above, centre, contains
 from mmrl_rewards.literals import as_number
-from mmrl_tasks._labels import as_box, frame_of, label_of, part_means, predicted_place, true_place, units, wrong_label
+from mmrl_tasks._drawing import draw_regions
+from mmrl_tasks._labels import (
+    as_box,
+    check_inside,
+    frame_of,
+    label_of,
+    part_means,
+    predicted_place,
+    true_place,
+    units,
+    wrong_label,
+)
 from mmrl_tasks._overlap import OverlapOptions, current_threshold, overlap_parts
 
 _LEVELS = 0.5, 0.75, 0.9, 0.95, 0.99
@@ -24,8 +37,10 @@ class Grounding(Task):
         output: Literal["box", "point"] = "box"
         allow_absent: bool = True  # whether the prompt offers "null"
 
-    def check(self, sample: Sample, options: Options) -> None:
-        if _label(sample) is None and not options.allow_absent:
+    def check(self, sample: Sample, context: Context) -> None:
+        if label := _label(sample):
+            check_inside([label.box], context, label.image)
+        elif not context.options.allow_absent:
             raise ValueError("`answer` is null, but the option allow_absent is off")
 
     def instruction(self, sample: Sample, context: Context) -> str:
@@ -62,6 +77,11 @@ class Grounding(Task):
     def metrics(self, groups: list[Group]) -> dict[str, float]:
         by_box = [group for group in groups if group.context.options.output == "box"]
         return part_means(by_box, "iou", "acc@0.5", "acc@0.75", "acc@0.9") if by_box else {}
+
+    def draw(self, sample: Sample, answer: str, context: Context) -> Image | None:
+        label = _label(sample)
+        found = parse_boxes(answer) if context.options.output == "box" else parse_points(answer)
+        return draw_regions(sample, context, [Region(label.box)] if label else [], found, label.image if label else 0)
 
 
 def _label(sample: Sample) -> _Label | None:

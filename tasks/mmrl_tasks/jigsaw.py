@@ -4,14 +4,16 @@ from random import Random
 from statistics import fmean
 from typing import Literal, Self
 
+from PIL.Image import Image
 from pydantic import Field, PositiveInt, model_validator
 
 from mmrl import Context, Group, Sample, Score, Task
-from mmrl_rewards import box_iou, parse_boxes, parse_choice, parse_permutation
+from mmrl_rewards import Region, box_iou, parse_boxes, parse_choice, parse_permutation
 from mmrl_rewards.geometry import above
 from mmrl_tasks import _puzzles
 from mmrl_tasks._answer_kinds import KINDS, lettered
-from mmrl_tasks._labels import as_box, frame_of, part_means, predicted_place, true_place, units, wrong_label
+from mmrl_tasks._drawing import draw_regions
+from mmrl_tasks._labels import as_box, frame_of, label_of, part_means, predicted_place, true_place, units, wrong_label
 from mmrl_tasks._overlap import OverlapOptions, current_threshold
 
 _MAKERS = {"full": _puzzles.full, "pair": _puzzles.pair, "box": _puzzles.box, "pieces": _puzzles.pieces}
@@ -34,21 +36,21 @@ class Jigsaw(Task):
                 self.correct_at = 0.5
             return self
 
-    def check(self, sample: Sample, options: Options) -> None:
+    def check(self, sample: Sample, context: Context) -> None:
         """A row with an `answer` is a puzzle that was made elsewhere."""
-        if not sample.labelled:
+        if not _is_made(sample):
             if len(sample.images) + len(sample.videos) != 1 or sample.messages:
                 raise ValueError("jigsaw makes its own question from one image or one video, with no `messages`")
-        elif _kind(sample, options) == "box":
-            as_box(sample.answer)
-        elif _kind(sample, options) == "pair":
+        elif _kind(sample, context.options) == "box":
+            as_box(label_of(sample))
+        elif _kind(sample, context.options) == "pair":
             if parse_choice(str(sample.answer), sample.choices) is None:
                 raise wrong_label("left out, or the letter of one of `choices`", sample.answer)
         elif not _order(sample):
             raise wrong_label("left out, or an order such as [2, 3, 1, 4]", sample.answer)
 
     def prepare(self, sample: Sample, rng: Random) -> Sample:
-        if sample.labelled:
+        if _is_made(sample):
             return sample
         options = self.Options(**sample.verifier)
         if sample.videos:
@@ -68,7 +70,7 @@ class Jigsaw(Task):
             case "pair":
                 return str(sample.answer)
             case "box":
-                return str(frame_of(context).label(as_box(sample.answer)))
+                return str(frame_of(context).label(as_box(label_of(sample))))
         return ", ".join(map(str, _order(sample)))
 
     def verify(self, answer: str, sample: Sample, context: Context) -> Score:
@@ -88,6 +90,15 @@ class Jigsaw(Task):
         orders = [group for group in groups if _kind(group.sample, group.context.options) in ("full", "pieces")]
         return part_means(groups, "exact") | (part_means(orders, "piece_accuracy") if orders else {})
 
+    def draw(self, sample: Sample, answer: str, context: Context) -> Image | None:
+        if _kind(sample, context.options) != "box":
+            return None
+        return draw_regions(sample, context, [Region(as_box(label_of(sample)))], parse_boxes(answer))
+
+
+def _is_made(sample: Sample) -> bool:
+    return sample.labelled and sample.answer not in (None, "")  # a table of mixed tasks leaves the cell empty
+
 
 def _kind(sample: Sample, options: Jigsaw.Options) -> str:
     return "pieces" if sample.videos else options.kind
@@ -102,6 +113,6 @@ def _verify_box(answer: str, sample: Sample, context: Context) -> Score:
     found, frame = parse_boxes(answer), frame_of(context)
     if not found or len(found) > 1:
         return Score(0.0, {"exact": 0.0, "iou": 0.0}, parsed=False)
-    true = true_place(as_box(sample.answer), frame, context)
+    true = true_place(as_box(label_of(sample)), frame, context)
     overlap = box_iou(predicted_place(found[0].coordinates, frame, context), true)
     return Score(above(overlap, current_threshold(context)), {"exact": overlap >= 0.5, "iou": overlap})

@@ -6,7 +6,7 @@ from pydantic import Field
 
 from mmrl import Context, Group, Message, Sample, Score, Task
 from mmrl_rewards.text import UnicodeForm, Whitespace, edit_distance, edit_similarity, normalise
-from mmrl_tasks._labels import label_of, part_means, wrong_label
+from mmrl_tasks._labels import label_as_written, part_means, wrong_label
 
 
 class Ocr(Task):
@@ -16,8 +16,8 @@ class Ocr(Task):
         whitespace: Whitespace = "collapse"
         correct_at: float = Field(default=0.9, gt=0, le=1)
 
-    def check(self, sample: Sample, options: Options) -> None:
-        if type(label_of(sample)) not in (str, int):
+    def check(self, sample: Sample, context: Context) -> None:
+        if type(label_as_written(sample)) not in (str, int):
             raise wrong_label('text in quotes, such as "9.00"', sample.answer)
 
     def prompt(self, sample: Sample, context: Context) -> str | list[Message]:

@@ -14,8 +14,10 @@ class TemporalGrounding(Task):
     class Options(OverlapOptions):
         prompts: tuple[str, ...] = ("When does this happen: {question}",)
 
-    def check(self, sample: Sample, options: Options) -> None:
-        _spans(sample)
+    def check(self, sample: Sample, context: Context) -> None:
+        latest = max(start for start, _ in _spans(sample))
+        if sample.videos and context.frames and latest >= (length := context.frames[-1].duration):
+            raise ValueError(f"a span starts at {latest:g} s in a clip of {length:.1f} s; count seconds from its start")
 
     def instruction(self, sample: Sample, context: Context) -> str:
         if len(sample.videos) != 1:

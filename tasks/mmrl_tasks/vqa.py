@@ -10,7 +10,7 @@ from mmrl_rewards import parse_choice
 from mmrl_rewards.maths import warm_up
 from mmrl_rewards.text import anls
 from mmrl_tasks._answer_kinds import KINDS, guess_kind, lettered
-from mmrl_tasks._labels import label_of, part_means, wrong_label
+from mmrl_tasks._labels import label_as_written, part_means, wrong_label
 
 
 class AnswerOptions(Task.Options):
@@ -33,13 +33,13 @@ class Vqa(Task):
         vars(self).update(state[0])
         warm_up()
 
-    def check(self, sample: Sample, options: Any) -> None:
-        for label, kind in _labels(sample, options):
+    def check(self, sample: Sample, context: Context) -> None:
+        for label, kind in _labels(sample, context.options):
             if kind == "choice" and len(sample.choices) > len(ascii_uppercase):
                 raise ValueError(
                     "there are more `choices` than letters; for a list of classes, set the option kind: class"
                 )
-            if kind != "math" and not KINDS[kind].judge(label, label, sample, Context(options)):
+            if kind != "math" and not KINDS[kind].judge(label, label, sample, context):
                 raise wrong_label(
                     "the letter or the text of one of `choices`" if kind == "choice" else f"a {kind}", label
                 )
@@ -68,7 +68,7 @@ class Vqa(Task):
 
 def _labels(sample: Sample, options: Any) -> list[tuple[str, str]]:
     """Each accepted answer, with its kind."""
-    accepted = label_of(sample) if isinstance(label_of(sample), list) else [sample.answer]
+    accepted = label_as_written(sample) if isinstance(label_as_written(sample), list) else [sample.answer]
     if not accepted or not all(isinstance(each, str | int | float) and str(each).strip() for each in accepted):
         raise wrong_label("text, a number, a letter or a list of them", sample.answer)
     texts = [("yes" if each else "no") if isinstance(each, bool) else str(each).strip() for each in accepted]

@@ -10,7 +10,7 @@ from transformers.video_utils import VideoMetadata
 from helpers import FAMILIES, make_config, noise
 from mmrl import Context, Message, Sample, UserError, Video
 from mmrl.config.schema import VideoConfig
-from mmrl.data.video import frame_count, read_clip
+from mmrl.data.video import decode_clip, frame_count
 from mmrl.models.loading import load_family
 from mmrl_tasks.grounding import Grounding
 from stock import clip, encode
@@ -152,7 +152,7 @@ def test_frame_counts_follow_qwen_vl_utils():
 
 def test_a_clip_has_the_frames_at_its_times():
     frames = [noise(32, 24, seed) for seed in range(40)]
-    found = read_clip(Video(Video.from_frames(frames, fps=4).source, start=2.0, end=5.0), VideoConfig())
+    found = decode_clip(Video(Video.from_frames(frames, fps=4).source, start=2.0, end=5.0), VideoConfig())
     assert (len(found.frames), found.duration, found.times[0], found.times[-1]) == (6, 3.0, 0.0, 2.75)
     assert [each.tobytes() for each in found.frames] == [frames[8 + round(4 * t)].tobytes() for t in found.times]
 

@@ -236,7 +236,7 @@ def test_maths_from_a_background_thread_with_a_tower_of_powers():
     with ThreadPoolExecutor(1) as pool:
         found = pool.submit(score_all, TASKS.get("vqa")(), texts, "\\frac{1}{2}").result()
     assert [each.accuracy for each in found] == [1, 1, 0, 1, 0, 0, 0, 0]
-    assert [each.error for each in found if each.error] == ["TimeoutError: the verifier was stopped after 5 seconds"]
+    assert [each.error for each in found if each.error] == ["TimeoutError: was stopped after 5 seconds"]
 
 
 PLUGIN = """

@@ -5,7 +5,7 @@ import pytest
 
 from mmrl.config.schema import VideoConfig
 from mmrl.data.images import load_image
-from mmrl.data.video import read_clip
+from mmrl.data.video import decode_clip
 from mmrl.registry import RECIPES
 from mmrl_recipes._scenes import COLOURS
 from mmrl_recipes.moving_shapes import moving_shapes
@@ -44,12 +44,12 @@ def test_a_box_fits_its_shape_tightly_in_the_image_that_is_named():
 
 def test_the_videos_show_what_their_labels_say():
     for sample in moving_shapes(task="temporal_grounding", count=6):
-        clip = read_clip(sample.videos[0], VideoConfig())
+        clip = decode_clip(sample.videos[0], VideoConfig())
         assert [ink(frame).any() for frame in clip.frames] == [
             sample.answer[0] <= t < sample.answer[1] for t in clip.times
         ]
     for sample in moving_shapes(count=4):
-        frames = read_clip(sample.videos[0], VideoConfig()).frames
+        frames = decode_clip(sample.videos[0], VideoConfig()).frames
         down, right = np.sign(
             np.mean(ink(frames[-1]).nonzero(), 1).round(3) - np.mean(ink(frames[0]).nonzero(), 1).round(3)
         )

@@ -9,7 +9,7 @@ from PIL import Image
 from helpers import make_config
 from mmrl import Sample, Trainer, Video
 from mmrl.config.schema import VideoConfig
-from mmrl.data.video import read_clip
+from mmrl.data.video import decode_clip
 from mmrl_tasks.jigsaw import Jigsaw
 
 # Each pixel's red and green are its own x and y.
@@ -64,7 +64,7 @@ def test_box_questions():
 def test_clips_are_trimmed_and_the_answer_puts_them_in_order():
     video = Video.from_frames([Image.new("RGB", (32, 32), (n, 0, 0)) for n in range(120)], fps=20)
     made = Jigsaw().prepare(Sample(videos=[video], verifier={"clips": 3}), ThreeCycle())
-    clips = [read_clip(made.videos[number - 1], VideoConfig()) for number in made.answer]
+    clips = [decode_clip(made.videos[number - 1], VideoConfig()) for number in made.answer]
     assert [(clip.frames[0].getpixel((0, 0))[0], clip.frames[-1].getpixel((0, 0))[0]) for clip in clips] == [
         (2, 37),
         (42, 77),

@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 
 from helpers import FAMILIES, make_config
 from mmrl import Context, Frame, Sample
-from mmrl.data.source import Router
+from mmrl.data.prefetch import decode
+from mmrl.data.routing import Router
 from mmrl.models.loading import load_family
 from mmrl.registry import RECIPES, TASKS
 from mmrl.testing import check_task, score
@@ -68,8 +69,8 @@ def test_the_target_scores_1_in_each_real_familys_coordinates(name):
     family = load_family(config.model)
     for _, options, recipe, settings in VARIANTS:
         for sample in samples(recipe, settings | {"count": 2}):
-            problem = Router({}).route(sample, options, "here")
-            posed = pose(problem, family, config, Random(0), 1.0, training=True)
+            problem = Router({}).route(sample, options)
+            posed = pose(decode(problem, config), family, config, Random(0), 1.0, training=True)
             answer = extract_answer(problem.task.target(posed.sample, posed.context))
             assert problem.task.verify(answer, posed.sample, posed.context).accuracy == 1
 
@@ -82,10 +83,11 @@ def test_the_target_scores_1_in_each_real_familys_coordinates(name):
 def test_offering_a_second_answer_scores_0(task, options, recipe, settings):
     plugin = TASKS.get(task)()
     context = Context(plugin.Options(**options), frames=[Frame()] * 9)
-    problems = [Router({}).route(sample, options, "here") for sample in samples(recipe, settings)]
+    problems = [Router({}).route(sample, options) for sample in samples(recipe, settings)]
     config = make_config()
     posed = [
-        pose(each, load_family(config.model), config, Random(n), 0, True).sample for n, each in enumerate(problems)
+        pose(decode(each, config), load_family(config.model), config, Random(n), 0, True).sample
+        for n, each in enumerate(problems)
     ]
     targets = [plugin.target(sample, context) for sample in posed]
     assert len(set(targets)) > 1

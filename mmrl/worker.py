@@ -1,4 +1,4 @@
-"""Runs verifiers that may hang in a process of their own. Only killing a process stops native code."""
+"""Runs functions that may hang in a process of their own. Only killing a process stops native code."""
 
 import asyncio
 import inspect
@@ -7,20 +7,18 @@ import signal
 import subprocess
 import sys
 import weakref
+from collections.abc import Callable
 from multiprocessing.connection import Connection, Pipe
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import cloudpickle
 
-from mmrl.errors import UserError
-from mmrl.group import Context
 from mmrl.registry import PLUGIN_MODULE_PREFIX
-from mmrl.sample import Sample
-from mmrl.task import Task
 
-_SECONDS_TO_LOAD = 120  # importing a task's module is not held against its timeout
+_Result = TypeVar("_Result")
+_SECONDS_TO_LOAD = 120  # importing a function's module is not held against its timeout
 # A fresh interpreter: forking is unsafe beside torch's threads, and multiprocessing would run the user's script again.
-_PROGRAM = "import sys; sys.path[:] = sys.argv[2:]; from mmrl.scoring.worker import serve; serve(int(sys.argv[1]))"
+_PROGRAM = "import sys; sys.path[:] = sys.argv[2:]; from mmrl.worker import serve; serve(int(sys.argv[1]))"
 
 
 class Worker:
@@ -29,8 +27,9 @@ class Worker:
     def __init__(self) -> None:
         self._connection: Connection | None = None
 
-    def verify(self, task: Task, answer: str, sample: Sample, context: Context, timeout: float) -> Any:
-        request = _pickled(task, answer, sample, context, timeout)
+    def call(self, timeout: float, function: Callable[..., _Result], *arguments: Any) -> _Result:
+        """Raises what the function raises, or else TimeoutError, ChildProcessError or PicklingError."""
+        request = _pickled((timeout, function, arguments))
         connection = self._connection or self._start()
         try:
             connection.send_bytes(request)
@@ -40,11 +39,11 @@ class Worker:
             self._connection = None
             self._stop()
             if isinstance(error, EOFError | ConnectionError):
-                raise ChildProcessError("the verifier's process died") from None
+                raise ChildProcessError("crashed") from None
             raise
         if isinstance(outcome, Exception):
             raise outcome
-        return outcome
+        return cast(_Result, outcome)
 
     def _start(self) -> Connection:
         self._connection, theirs = Pipe()
@@ -55,23 +54,20 @@ class Worker:
         return self._connection
 
 
-def _pickled(task: Task, *arguments: Any) -> bytes:
+def _pickled(request: Any) -> bytes:
     """Classes from a notebook or a plugin file travel as code, since the worker cannot import them."""
     for name, module in list(sys.modules.items()):
         if name.startswith(PLUGIN_MODULE_PREFIX):
             cloudpickle.register_pickle_by_value(module)
     try:
-        return bytes(cloudpickle.dumps((task, *arguments)))
-    except (TypeError, pickle.PicklingError) as error:
-        raise UserError(
-            f"{type(task).__name__} has a timeout, so it is copied to another process, but {error}. "
-            "Make such objects inside verify."
-        ) from None
+        return bytes(cloudpickle.dumps(request))
+    except TypeError as error:
+        raise pickle.PicklingError(str(error)) from None
 
 
 def _receive(connection: Connection, seconds: float) -> Any:
     if not connection.poll(seconds):
-        raise TimeoutError(f"the verifier was stopped after {seconds:g} seconds")
+        raise TimeoutError(f"was stopped after {seconds:g} seconds")
     return pickle.loads(connection.recv_bytes())
 
 
@@ -86,18 +82,19 @@ def serve(descriptor: int) -> None:
     connection = Connection(descriptor)
     while True:
         try:
-            task, answer, sample, context, timeout = pickle.loads(connection.recv_bytes())
+            timeout, function, arguments = pickle.loads(connection.recv_bytes())
         except (EOFError, ConnectionError):
             return
         connection.send(None)
         signal.alarm(int(timeout) + 5)  # ends this process even if the trainer is no longer there to do it
         try:
-            outcome = task.verify(answer, sample, context)
+            outcome = function(*arguments)
             reply = cloudpickle.dumps(asyncio.run(outcome) if inspect.iscoroutine(outcome) else outcome)
         except Exception as error:
             reply = _pickled_error(error)
         signal.alarm(0)
         connection.send_bytes(reply)
+        outcome, reply, arguments = None, b"", ()  # an idle worker holds no frames
 
 
 def _pickled_error(error: Exception) -> bytes:

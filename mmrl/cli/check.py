@@ -1,0 +1,148 @@
+"""`mmrl check`: every row goes the way that it would in training, up to the model's weights."""
+
+import hashlib
+from collections import defaultdict
+from dataclasses import dataclass, field
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from mmrl.config.schema import Config
+from mmrl.data.routing import Router
+from mmrl.data.source import Source, open_sources
+from mmrl.errors import UserError
+from mmrl.group import Completion, Group
+from mmrl.models.loading import load_family
+from mmrl.reporting.console import printable
+from mmrl.reporting.contact_sheet import card, save_sheet
+from mmrl.scoring.scorer import Scorer
+from mmrl.training.feed import sweep
+from mmrl.training.posing import Posed, prompt_limit
+from mmrl_rewards import extract_answer
+
+_CARDS_PER_SOURCE = 8
+_SHARED_MEDIA_SHOWN = 10
+
+
+@dataclass
+class _Findings:
+    bad: int = 0
+    prompt_tokens: list[int] = field(default_factory=list)
+    target_tokens: list[int] = field(default_factory=list)
+
+
+class Checker:
+    def __init__(self, config: Config, limit: int | None) -> None:
+        self._config, self._limit, self._router = config, limit, Router(config.tasks)
+        self._scorer = Scorer(self._router.tasks, stop_on_errors=False)
+        self._media: dict[str, dict[Any, str]] = defaultdict(dict)  # by side: each content's first row
+        self._cards: list[Image.Image] = []
+        self._training, self._evaluation = open_sources(config.data, self._router)
+        self._family = load_family(config.model)
+        prompt_limit(self._family, config)
+
+    def run(self) -> None:
+        """Prints its findings, and raises UserError unless every row is usable."""
+        bad = 0
+        for side, sources in [("train", self._training), ("eval", self._evaluation)]:
+            for source in sources:
+                findings = self._check_source(side, source)
+                self._summarise(side, source, findings)
+                bad += findings.bad
+        self._report_shared_media()
+        if self._cards and self._config.output:
+            save_sheet(self._cards, sheet := self._config.output / "check.png")
+            _say(f"What the model will see is in {sheet}. Labels are drawn in green.")
+        if bad:
+            raise UserError(f"{bad:,} row(s) cannot be used; each is listed above with its mend")
+        _say("Every row that was checked is usable.")
+
+    def _check_source(self, side: str, source: Source) -> _Findings:
+        findings = _Findings()
+
+        def report(_: Source, index: int, error: UserError, tried: int) -> None:
+            findings.bad += 1
+            _say(str(error))
+
+        stride = max(1, min(len(source), self._limit or len(source)) // _CARDS_PER_SOURCE)
+        for index, posed in sweep(source, self._family, self._config, report, training=True, limit=self._limit):
+            try:
+                target = self._checked_target(posed)
+            except UserError as error:
+                report(source, index, UserError(f"{posed.sample.origin}: {error}"), index)
+                continue
+            findings.prompt_tokens.append(len(posed.prompt))
+            if target is not None:
+                findings.target_tokens.append(len(self._family.tokenizer.encode(target, add_special_tokens=False)))
+            original = source.sample(index)
+            for media in [*original.images, *(video.source for video in original.videos)]:
+                self._media[side].setdefault(_digest(media), original.origin)
+            if index % stride == 0 and index // stride < _CARDS_PER_SOURCE:
+                self._cards.append(self._card(f"{side}: {source.name}", posed, target))
+        return findings
+
+    def _checked_target(self, posed: Posed) -> str | None:
+        if not posed.sample.labelled:
+            return None
+        completion = Completion(self._router.tasks[posed.sample.task].target(posed.sample, posed.context))
+        self._scorer.score([Group(posed.sample, posed.context, [completion])], [False])
+        if completion.accuracy < 1 - 1e-9:
+            outcome = f"raises {completion.error}" if completion.error else f"scores {completion.accuracy:.3g}, not 1"
+            raise UserError(
+                f"its own target {completion.text[:80]!r} {outcome}; mend the label, or the task's `target`"
+            )
+        return completion.text
+
+    def _card(self, title: str, posed: Posed, target: str | None) -> Image.Image:
+        sample, pictures = posed.sample, list(posed.prompt.pictures[:9])
+        answer = target and extract_answer(target)
+        drawn = self._router.tasks[sample.task].draw(sample, answer, posed.context) if answer else None
+        if drawn is not None:
+            pictures = [drawn.resize(pictures[0].size) if len(pictures) == 1 else drawn]
+        sizes = ", ".join(dict.fromkeys(f"{each.width} x {each.height}" for each in posed.prompt.pictures))
+        question = sample.messages[-1].content if sample.messages else sample.question
+        return card(pictures, [f"{title}, {sample.id} ({sizes or 'text'})"[:54], f"Q: {question}", f"A: {target}"])
+
+    def _summarise(self, side: str, source: Source, findings: _Findings) -> None:
+        checked = findings.bad + len(findings.prompt_tokens)
+        counts = f"{len(source):,} rows" + (f", {checked:,} checked" if checked < len(source) else "")
+        _say(f"{side} {source.name}: {counts}, {checked - findings.bad:,} usable, {findings.bad:,} bad")
+        for name, lengths in [("prompt", findings.prompt_tokens), ("target", findings.target_tokens)]:
+            if lengths:
+                least, median, high, most = np.percentile(lengths, [0, 50, 95, 100])
+                _say(f"  {name} tokens: min {least:.0f}, median {median:.0f}, 95% {high:.0f}, max {most:.0f}")
+        if over := sum(length > self._config.rollout.max_new_tokens for length in findings.target_tokens):
+            _say(
+                f"  warning: {over:,} target(s) are longer than rollout.max_new_tokens, so no completion can reach them"
+            )
+
+    def _report_shared_media(self) -> None:
+        shared = [
+            (self._media["train"][key], row) for key, row in self._media["eval"].items() if key in self._media["train"]
+        ]
+        if shared:
+            _say(
+                f"warning: {len(shared):,} media file(s) are shared by train and eval; a source's `holdout` avoids that"
+            )
+        for trained, evaluated in shared[:_SHARED_MEDIA_SHOWN]:
+            _say(f"  {trained} and {evaluated}")
+
+
+def _digest(media: Any) -> bytes:
+    """By content, so that a copy under another name is found too."""
+    if isinstance(media, Path | str):
+        return _file_digest(Path(media))
+    return hashlib.sha256(media if isinstance(media, bytes) else media.tobytes()).digest()
+
+
+@lru_cache(maxsize=256)
+def _file_digest(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()
+
+
+def _say(text: str) -> None:
+    print(printable(text), flush=True)

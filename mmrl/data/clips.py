@@ -1,0 +1,41 @@
+"""Reads videos in worker processes, because a stuck native decoder ignores signals and must be killed."""
+
+from collections.abc import Callable
+from queue import Empty, SimpleQueue
+from typing import Any, TypeVar
+
+from mmrl.config.schema import Config, DataConfig
+from mmrl.data import video as decoder
+from mmrl.data.video import Clip
+from mmrl.errors import UserError
+from mmrl.sample import Video
+from mmrl.worker import Worker
+
+__all__ = ["Clip", "duration", "read_clip"]
+
+_Result = TypeVar("_Result")
+_IDLE: SimpleQueue[Worker] = SimpleQueue()
+
+
+def read_clip(video: Video, config: Config) -> Clip:
+    return _guarded(
+        decoder.decode_clip, video, config.data.decode_timeout, config.model.video, config.data.video_decoder
+    )
+
+
+def duration(video: Video) -> float:
+    return _guarded(decoder.duration, video, DataConfig.model_fields["decode_timeout"].default)
+
+
+def _guarded(function: Callable[..., _Result], video: Video, timeout: float, *arguments: Any) -> _Result:
+    try:
+        worker = _IDLE.get_nowait()
+    except Empty:
+        worker = Worker()
+    try:
+        return worker.call(timeout, function, video, *arguments)
+    except (TimeoutError, ChildProcessError) as error:
+        mend = "re-encode or remove it, or raise data.decode_timeout"
+        raise UserError(f"cannot read {decoder.name_of(video)}: the decoder {error}; {mend}") from None
+    finally:
+        _IDLE.put(worker)

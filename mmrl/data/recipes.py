@@ -1,0 +1,32 @@
+"""Runs a recipe, and accounts for every row that it does not deliver."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+
+from mmrl.config.schema import RecipeConfig
+from mmrl.errors import UserError
+from mmrl.registry import RECIPES
+from mmrl.reporting.console import notice
+from mmrl.sample import LeftOut, Sample
+
+
+def run_recipe(recipe: RecipeConfig, name: str) -> Iterator[Sample | UserError]:
+    """A UserError that the recipe yields stands for one bad row. One that it raises ends the whole source."""
+    left_out, number = Counter[str](), 0
+    try:
+        for item in RECIPES.get(recipe.name)(**recipe.model_extra or {}):
+            if isinstance(item, LeftOut):
+                left_out[item.reason] += item.count
+                continue
+            number += 1
+            if isinstance(item, Sample):
+                yield item if item.origin else replace(item, origin=f"{name}, row {number}")
+            elif isinstance(item, UserError):
+                yield item
+            else:
+                raise UserError(f"it should yield mmrl.Sample objects, not {type(item).__name__}")
+    except (ValueError, OSError) as error:
+        raise UserError(f"recipe {recipe.name}: {error}") from None
+    for reason, count in (+left_out).items():
+        notice(f"{name}: left out {count:,} {reason}.")

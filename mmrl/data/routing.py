@@ -1,0 +1,45 @@
+"""Gives each sample its task and its options."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from mmrl.config.validation import validate
+from mmrl.errors import UserError
+from mmrl.group import Context
+from mmrl.registry import TASKS
+from mmrl.sample import Sample
+from mmrl.task import Task
+
+
+@dataclass(frozen=True)
+class Problem:
+    sample: Sample
+    task: Task
+    options: Any
+
+
+class Router:
+    """Holds the one instance of each task in a run. Options come from the row, then the source, then `tasks`."""
+
+    def __init__(self, options: Mapping[str, Mapping[str, Any]]) -> None:
+        self._options = options
+        self.tasks: dict[str, Task] = {}
+
+    def route(self, sample: Sample, source_options: Mapping[str, Any]) -> Problem:
+        if not sample.task:
+            raise UserError("no task is named; set `task` in the row or in its source")
+        if sample.task not in self.tasks:
+            self.tasks[sample.task] = TASKS.get(sample.task)()
+        task = self.tasks[sample.task]
+        given = {**self._options.get(sample.task, {}), **source_options, **sample.verifier}
+        options = validate(task.Options, given, f"{sample.task} option")
+        check_label(task, sample, Context(options))
+        return Problem(replace(sample, verifier=given), task, options)
+
+
+def check_label(task: Task, sample: Sample, context: Context) -> None:
+    try:
+        task.check(sample, context)
+    except ValueError as error:
+        raise UserError(str(error)) from None

@@ -1,0 +1,35 @@
+"""A list that lives in a nameless temporary file, for rows that may carry their images."""
+
+import os
+import pickle
+import tempfile
+import weakref
+from array import array
+from collections.abc import Iterator
+from typing import Generic, TypeVar
+
+_Item = TypeVar("_Item")
+
+
+class Spool(Generic[_Item]):
+    """It unpickles only what this process wrote."""
+
+    def __init__(self) -> None:
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115  (closed by the finaliser)
+        self._ends = array("q", [0])
+        weakref.finalize(self, self._file.close)
+
+    def append(self, item: _Item) -> None:
+        self._ends.append(self._ends[-1] + self._file.write(pickle.dumps(item)))
+
+    def __len__(self) -> int:
+        return len(self._ends) - 1
+
+    def __getitem__(self, index: int) -> _Item:
+        self._file.flush()
+        start, end = self._ends[index], self._ends[index + 1]
+        item: _Item = pickle.loads(os.pread(self._file.fileno(), end - start, start))
+        return item
+
+    def __iter__(self) -> Iterator[_Item]:
+        return (self[index] for index in range(len(self)))
