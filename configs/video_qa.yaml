@@ -2,11 +2,11 @@
 model:
   name: HuggingFaceTB/SmolVLM2-256M-Video-Instruct
   lora: {rank: 16}
-  video: {max_frames: 4, max_pixels: 16384}
+  video: {max_frames: 4, max_pixels: 65536}
 data:
   train:
-    - recipe: {name: moving_shapes, task: video_qa, count: 160, seed: 0}
+    - recipe: {name: moving_shapes, task: video_qa, count: 96, seed: 0}
   eval:
-    - recipe: {name: moving_shapes, task: video_qa, count: 60, seed: 1}
+    - recipe: {name: moving_shapes, task: video_qa, count: 40, seed: 1}
 rollout: {group_size: 8, max_new_tokens: 6}
 train: {steps: 40, prompts_per_step: 8, learning_rate: 2e-4, schedule: linear, warmup_steps: 3}

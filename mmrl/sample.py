@@ -67,11 +67,11 @@ class Sample:
 
     question: str = ""
     answer: Any = _Unlabelled.UNLABELLED  # None means "no such object"
-    images: Sequence[Any] = ()
-    videos: Sequence[Video] = ()
-    messages: Sequence[Message] = ()
+    images: Sequence[Any] = field(default_factory=list)
+    videos: Sequence[Video] = field(default_factory=list)
+    messages: Sequence[Message] = field(default_factory=list)
     system: str | None = None
-    choices: Sequence[str] = ()
+    choices: Sequence[str] = field(default_factory=list)
     id: str = ""
     task: str = ""
     source: str = ""

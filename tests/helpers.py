@@ -76,3 +76,10 @@ def run_cli(*arguments):
         except SystemExit as stop:
             code = stop.code
     return SimpleNamespace(code=code, out=out.getvalue(), err=err.getvalue())
+
+
+def converted(*recipe):
+    """The rows that `mmrl data` writes, and what it says beside them."""
+    result = run_cli("data", *recipe, "-o", "converted.jsonl", "--force")
+    assert result.code == 0, result.err
+    return read_jsonl("converted.jsonl"), result.err

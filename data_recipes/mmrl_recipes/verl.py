@@ -1,6 +1,7 @@
 """verl's Parquet files, and V-Triune's, which add a verifier and its weights to each row."""
 
 import io
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -24,7 +25,12 @@ def verl(
         fields |= task_and_answer(reward["ground_truth"], named, bool(row.get("videos")))
         weights = {f"{part}_weight": reward.get(f"{part}_ratio") for part in ("accuracy", "format")}
         fields["verifier"] = {name: weight for name, weight in weights.items() if weight is not None}
-        if fields["task"] in ("vqa", "video_qa"):
+        if reward.get("style") == "model" and not task and isinstance(fields["answer"], str):
+            # A sentence meant for a judge: its yes or no can be verified, and otherwise its words can be compared.
+            verdict = re.match(r"(yes|no)[,.]", fields["answer"], re.IGNORECASE)
+            fields |= {"answer": verdict[1]} if verdict else {"task": "video_qa"}
+            fields["verifier"] |= {} if verdict else {"kind": "free_form"}
+        elif fields["task"] in ("vqa", "video_qa"):
             fields["verifier"]["tolerance"] = 0  # verl's verifiers compare numbers exactly
         if (reward.get("verifier_parm") or {}).get("det_verifier_normalized") and fields["task"] in (
             "detection",

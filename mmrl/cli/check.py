@@ -97,14 +97,15 @@ class Checker:
         return completion.text
 
     def _card(self, title: str, posed: Posed, target: str | None) -> Image.Image:
-        sample, pictures = posed.sample, list(posed.prompt.pictures[:9])
+        sample, pictures = posed.sample, posed.prompt.pictures[:: len(posed.prompt.pictures) // 17 + 1]
         answer = target and extract_answer(target)
         drawn = self._router.tasks[sample.task].draw(sample, answer, posed.context) if answer else None
         if drawn is not None:
             pictures = [drawn.resize(pictures[0].size) if len(pictures) == 1 else drawn]
         sizes = ", ".join(dict.fromkeys(f"{each.width} x {each.height}" for each in posed.prompt.pictures))
         question = sample.messages[-1].content if sample.messages else sample.question
-        return card(pictures, [f"{title}, {sample.id} ({sizes or 'text'})"[:54], f"Q: {question}", f"A: {target}"])
+        captions = f"{title}, {sample.id}"[:48], sizes[:48], question and f"Q: {question}", target and f"A: {target}"
+        return card(pictures, list(filter(None, captions)))
 
     def _summarise(self, side: str, source: Source, findings: _Findings) -> None:
         checked = findings.bad + len(findings.prompt_tokens)

@@ -2,12 +2,13 @@
 
 import textwrap
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from PIL import Image, ImageDraw, ImageFont
 
 _COLUMNS, _SIDE, _GAP, _LINE = 4, 320, 10, 15
-_CAPTION_LINES = 5
+_CAPTION_LINES = 6
 
 
 def card(pictures: Sequence[Image.Image], captions: Sequence[str]) -> Image.Image:
@@ -20,8 +21,8 @@ def card(pictures: Sequence[Image.Image], captions: Sequence[str]) -> Image.Imag
         scale = (cell - 2) / max(picture.size)
         small = picture.resize((max(1, round(picture.width * scale)), max(1, round(picture.height * scale))))
         sheet.paste(small, (number % across * cell + 1, number // across * cell + 1))
-    lines = [line for caption in captions for line in textwrap.wrap(caption[:200], 54, max_lines=2, placeholder="...")]
-    pen, font = ImageDraw.Draw(sheet), ImageFont.load_default(12)
+    lines = [line for caption in captions for line in textwrap.wrap(caption[:200], 48, max_lines=2, placeholder="...")]
+    pen, font = ImageDraw.Draw(sheet), _font()
     for number, line in enumerate(lines[:_CAPTION_LINES]):
         pen.text((2, _SIDE + 3 + number * _LINE), line, fill="black", font=font)
     return sheet
@@ -36,3 +37,10 @@ def save_sheet(cards: Sequence[Image.Image], path: Path) -> None:
         sheet.paste(each, (_GAP + number % _COLUMNS * width, _GAP + number // _COLUMNS * height))
     path.parent.mkdir(parents=True, exist_ok=True)
     sheet.save(path)
+
+
+def _font() -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
+    for name in "DejaVuSans.ttf", "Arial Unicode.ttf":  # Pillow's own has little beyond ASCII
+        with suppress(OSError):
+            return ImageFont.truetype(name, 11)
+    return ImageFont.load_default(12)

@@ -17,6 +17,8 @@ def parse_action(answer: str) -> Action | None:
     value = parse_literals(answer)
     while isinstance(value, list) and len(value) == 1:
         value = value[0]
+    if isinstance(value, dict) and "action" not in value:
+        value = value.get("arguments")  # Qwen's tool call
     if not isinstance(value, dict) or not isinstance(name := value.get("action"), str):
         return None
     points = [as_numbers(value[key]) for key in ("point", "point_2d", "coordinate") if value.get(key) is not None]

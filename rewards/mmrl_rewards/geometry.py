@@ -23,6 +23,10 @@ def span_iou(first: Sequence[float], second: Sequence[float]) -> float:
     return common / (max(first[1], second[1]) - min(first[0], second[0])) if common > 0 else 0.0
 
 
+def has_area(box: Sequence[float]) -> bool:
+    return box[0] < box[2] and box[1] < box[3]
+
+
 def centre(box: Sequence[int]) -> list[int]:
     return [(box[0] + box[2]) // 2, (box[1] + box[3]) // 2]
 

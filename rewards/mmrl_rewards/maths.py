@@ -8,6 +8,7 @@ from typing import Any
 from mmrl_rewards.text import without_lead_in
 
 _LONGEST = 1000
+_HEDGE = re.compile(r"\b(?:or|not|maybe)\b")
 _FORMULA = re.compile(r"\$\$?([^$]++)\$\$?|\\[(\[](.+?)\\[)\]]", re.DOTALL)
 
 
@@ -17,7 +18,9 @@ def maths_equal(answer: str, label: str) -> bool | None:
 
     if answer.strip() == label.strip():
         return True
-    if len(answer) > _LONGEST or not (parsed := _parse(answer)):
+    # math-verify reads past an "or", and takes the end of a chain of equations whether or not the chain is true.
+    hedged = len(_HEDGE.findall(answer)) > len(_HEDGE.findall(label)) or answer.count("=") > max(1, label.count("="))
+    if hedged or len(answer) > _LONGEST or not (parsed := _parse(answer)):
         return None
     # Its own time limits use signals, which work only in the main thread and cannot stop native code.
     return bool(math_verify.verify(_parse(label), parsed, timeout_seconds=None))
@@ -33,9 +36,10 @@ def _parse(text: str) -> Any:
     import math_verify
 
     logging.getLogger("math_verify").setLevel(logging.ERROR)  # it warns that its time limits are off
-    text = without_lead_in(text).rstrip(". ")
+    text = without_lead_in(text).rstrip(". ").replace("\u00b0", "^\\circ").replace("\u03c0", "\\pi ")
+    text = re.sub(r"\u221a(\d++|\w|\([^()]*+\))", r"\\sqrt{\1}", text)
     if formulas := _FORMULA.findall(text):
-        if len(formulas) > 1 or re.search(r"\d|\bor\b", _FORMULA.sub("", text)):
+        if len(formulas) > 1 or re.search(r"\d", _FORMULA.sub("", text)):
             return []
         text = "".join(formulas[0])
     if not _balanced(text):  # a stray brace would close the box below, and hide what follows

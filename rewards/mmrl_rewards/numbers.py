@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterator
 
+from mmrl_rewards.text import is_refusal, without_latex_text
+
 _SMALL = (
     "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen seventeen "
     "eighteen nineteen"
@@ -16,25 +18,51 @@ _BELOW_1000 = rf"(?:(?:a|{_UNITS}) hundred\b(?: (?:and )?{_BELOW_100})?|{_BELOW_
 _NUMBER = re.compile(
     r"(?P<digits>(?:(?<![\w)])-\$?)?(?:\d{1,3}(?:,\d{3}){1,6}(?!\d)|\d++|(?<![\w.])(?=\.\d))(?:\.\d++)?(?:e[-+]?\d++)?)"
     rf"|\b(?P<words>(?:a|{_BELOW_1000}) thousand\b(?: (?:and )?{_BELOW_1000})?|{_BELOW_1000})"
-    r"|\b(?:none\b|(?:are|is|see|has|shows|contains) no\b(?! (?:way|idea))|^no [a-z]++(?<!idea)(?<!clue))"
+    r"|\b(?:none\b|(?:are|is|see|has|shows|contains) no\b|^no [a-z]++)"
 )
 _VAGUE = re.compile(
-    r"\b(?:or|not|between|at (?:least|most)|up to|(?:more|less|fewer|greater) than)\b|n't\b|[\u2264\u2265]"
-    r"|\b(?:over|under|above|below) \d|(?<![\w|])[<>]=? ?\d|\d\+"
+    r"\b(?:not|maybe|perhaps|between|at (?:least|most)|up to|(?:more|less|fewer|greater) than)\b|n't\b|[\u2264\u2265]"
+    rf"|(?:\d|\b{_BELOW_100}),? or\b|\bor (?:\d|{_BELOW_100}|(?:more|less|fewer|so|no)\b)"
+    rf"|\b(?:over|under|above|below) (?:\d|{_BELOW_100})|(?<![\w|])[<>]=? ?\d|\d\+"
 )
+# What makes a number part of a larger quantity, as in "2\pi" or "3 million".
+_ARITHMETIC = re.compile(
+    r"[\\^\u221a\u03c0\u00b2\u00b3\u00bd]|\d ?[-+*/x\u00d7] ?\d|\b(?:pi|sqrt|half|dozen|[mb]illion)\b"
+)
+_SPELLINGS = [
+    (re.compile(r"\\[dt]?frac\{(\d{1,9})\}\{(\d{1,9})\}"), r"\1/\2"),
+    (re.compile(r"\{,\}"), ","),
+    (re.compile(r"\^\{?\\circ\}?|\\(?=[%$])|\\[ ,!()\[\]]"), ""),
+    (re.compile(r"[\u2212\u2013]|\b(?:negative|minus) (?=\d)"), "-"),
+    (
+        re.compile(
+            r"(?:(?<=\bno)|(?<=\bthe)|(?<=\bother)|(?<=\beach)|(?<=\bwhich)) one\b"
+            r"|(?<=[.,;] )one(?= (?:is|of|has|on|in)\b)"
+        ),
+        " it",
+    ),
+]
 
 
 def parse_number(answer: str) -> float | None:
     """The one value that the answer states. None if it states none or several, or only a bound."""
-    text = answer.lower().replace("\u2212", "-").strip()
-    if fraction := re.fullmatch(r"(-?\d{1,9}) ?/ ?([1-9]\d{0,8})\.?", text):
+    text = without_latex_text(answer).lower().strip()
+    for spelling, plain in _SPELLINGS:
+        text = spelling.sub(plain, text)
+    if fraction := re.fullmatch(r"\$?(-?\d{1,9}) ?/ ?([1-9]\d{0,8})\$?\.?", text):
         return int(fraction[1]) / int(fraction[2])
     found = None
     for value in _values(text):
         if found not in (None, value) or abs(value) > 1e100:
             return None
         found = value
-    return None if found is None or _VAGUE.search(text) else found
+    unclear = (
+        _VAGUE.search(text)
+        or _ARITHMETIC.search(text)
+        or is_refusal(text)
+        or re.search(r"(?:negative|minus) [a-z]", text)
+    )
+    return None if unclear else found
 
 
 def parse_count(answer: str) -> int | None:

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from mmrl_rewards.literals import as_number, as_numbers, parse_literals, strip_fences
+from mmrl_rewards.text import is_refusal
 
 _PLACE_KEYS: dict[int, tuple[str, ...]] = {
     4: ("bbox_2d", "bbox", "box", "box_2d", "bounding_box"),
@@ -20,10 +21,12 @@ _IMAGE_KEYS = "image", "image_index", "image_id"
 # Qwen2-VL and InternVL name an object, then give its boxes.
 _NAMED = re.compile(r"(?:<\|object_ref_start\|>|<ref>)([^<]*+)(?:<\|object_ref_end\|>|</ref>)")
 _NOTHING = re.compile(
-    r"(?:null|none|nothing|not found|not present|(?:there (?:is|are) )?(?:none|no [a-z ]{1,80})|\[\s*\])\.?"
+    r"(?:null|none|nothing|not found|not present|\[\s*\]|\{\s*[\"']?\w+[\"']?:\s*(?:null|none|\[\s*\])\s*\}"
+    r"|there (?:is|are) (?:none|no [a-z' -]{1,80})|no (?!the )[a-z' -]{1,80})\.?"
 )
-_INNER_LIST = re.compile(r"[\[(][^\[\]()]*+[\])]")
-_UNSURE = re.compile(r"\b(?:or|idea|clue)\b")
+# Qwen2.5-VL writes points as <points x1="10" y1="20" x2=...>.
+_POINT_ATTRIBUTES = re.compile(r'\bx(\d{0,3})="([\d.]{1,12})" y\1="([\d.]{1,12})"')
+_PAIR = re.compile(r"[\[(]\s*+[-\d.]++\s*+,\s*+[-\d.]++\s*+[\])]")
 
 
 class Region(NamedTuple):
@@ -40,7 +43,7 @@ def parse_boxes(answer: str) -> list[Region] | None:
 
 def parse_points(answer: str) -> list[Region] | None:
     """As `parse_boxes`, for points."""
-    return _parse(answer, 2)
+    return _parse(_points_as_lists(answer), 2)
 
 
 def write_boxes(boxes: Iterable[Region]) -> str:
@@ -49,13 +52,17 @@ def write_boxes(boxes: Iterable[Region]) -> str:
 
 def without_lists(answer: str) -> str:
     """What is left once the coordinates are gone, such as the count after a list of points."""
-    return _INNER_LIST.sub(" ", answer).replace("point_2d", "")
+    return _PAIR.sub(" ", _points_as_lists(answer)).replace("point_2d", "")
+
+
+def _points_as_lists(answer: str) -> str:
+    return _POINT_ATTRIBUTES.sub(r"[\2, \3]", answer)
 
 
 def _parse(answer: str, size: int) -> list[Region] | None:
     answer = strip_fences(answer)
     if len(answer) < 200:
-        if _NOTHING.fullmatch(answer.lower()) and not _UNSURE.search(answer.lower()):
+        if _NOTHING.fullmatch(answer.lower()) and " or " not in answer and not is_refusal(answer):
             return []
         if len(bare := as_numbers(answer.replace(",", " ").split()) or ()) == size:
             return [Region(bare)]

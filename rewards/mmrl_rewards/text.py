@@ -13,8 +13,12 @@ from rapidfuzz.distance import LCSseq, Levenshtein
 UnicodeForm = Literal["NFC", "NFKC", "none"]
 Whitespace = Literal["collapse", "keep", "remove"]
 
-_LEAD_IN = re.compile(
-    r"(?:(?:the|my) )?(?:(?:correct|final|best) )?(?:answer|option|choice)(?: is\b:?|:)", re.IGNORECASE
+_LEAD_IN = re.compile(r"\b(?:answer|(?:correct|best) (?:option|choice))\**(?: is\b:?|:)", re.IGNORECASE)
+_LATEX_TEXT = re.compile(r"\\(?:text|textbf|mathrm|mathbf)\{([^{}]*+)\}")
+_REFUSAL = re.compile(
+    r"\b(?:can ?not|can't|can tell|unable|unsure|not sure|(?:not|n't) know"
+    r"|no (?:idea|clue|way|answer|comment|image))\b",
+    re.IGNORECASE,
 )
 _WRAPPING = " \t\r\n.,;:!?*_`\"'()[]\u2018\u2019\u201c\u201d\u3002"
 _WORD = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|[^\W_\u3040-\u30ff\u3400-\u9fff]+")  # Chinese has no spaces
@@ -56,15 +60,23 @@ def anls(answer: str, label: str) -> float:
 
 
 def without_lead_in(answer: str) -> str:
-    """Drops "The answer is" and its like."""
-    answer = answer.strip(" \t\r\n*")
-    found = _LEAD_IN.match(answer)
-    return answer[found.end() :].strip(" \t\r\n*") if found else answer
+    """What follows "the answer is" or its like, where that comes once."""
+    pieces = _LEAD_IN.split(answer, maxsplit=2)
+    return (pieces[1] if len(pieces) == 2 else answer).strip(" \t\r\n*")
+
+
+def without_latex_text(answer: str) -> str:
+    return _LATEX_TEXT.sub(r"\1", answer)
+
+
+def is_refusal(answer: str) -> bool:
+    """To say "no idea" is not a no, a zero or an empty image."""
+    return bool(_REFUSAL.search(answer))
 
 
 def short_text(text: str) -> str:
     """Without case, a lead-in, a leading article, or the punctuation around it."""
-    whole = normalise(text, "NFKC", case_sensitive=False)
+    whole = normalise(without_latex_text(text), "NFKC", case_sensitive=False)
     return re.sub(r"^(?:a|an|the) ", "", without_lead_in(whole).strip(_WRAPPING)) or whole
 
 

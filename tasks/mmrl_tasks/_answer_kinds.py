@@ -11,7 +11,7 @@ from mmrl_rewards.choices import option_texts
 from mmrl_rewards.text import class_name, short_text
 
 _NUMERIC = re.compile(r"[-+]?\$?(?!0\d)(?:\d+|\d{1,3}(?:,\d{3})+|(?=\.))(?:\.\d+)?(?:e[-+]?\d+)?%?")
-_FORMULA = re.compile(r"\\[a-zA-Z]{2}|\w\^[\w{]|^-?\d+/\d+$")
+_FORMULA = re.compile(r"\\[a-zA-Z]{2}|\w\^[\w{]|^-?\d+/\d+$|[\u221a\u03c0]|^[\d.]+\u00b0$")
 
 
 class Kind(NamedTuple):
@@ -48,7 +48,7 @@ def _number(answer: str, label: str, sample: Sample, context: Context) -> float 
     if number is None or true is None:
         return None
     # Within 5% of 2019 lies a whole century. The standard metric allows that, but a reward must not.
-    is_year = context.training and re.fullmatch(r"(?:19|20)\d\d", label)
+    is_year = context.training and 1900 <= true < 2100 and true.is_integer() and "," not in label
     return bool(abs(number - true) <= abs(true) * ((0 if is_year else context.options.tolerance) + 1e-12))
 
 

@@ -9,6 +9,7 @@ from pydantic import NonNegativeFloat
 from mmrl import Context, Group, Message, Sample, Score, Task
 from mmrl_rewards import Detections, Region, parse_boxes
 from mmrl_rewards.coco import TrueObject, coco_metrics
+from mmrl_rewards.geometry import has_area
 from mmrl_rewards.literals import as_number
 from mmrl_rewards.regions import write_boxes
 from mmrl_tasks._drawing import draw_regions
@@ -53,7 +54,7 @@ class Detection(Task):
         else:
             matching = detections.match(threshold)
             accuracy = matching.f1() if options.reward == "f1" else matching.with_miss_penalty(options.miss_penalty)
-        return Score(accuracy, _parts(detections))
+        return Score(accuracy, _parts(detections), parsed=not found or any(has_area(box.coordinates) for box in found))
 
     def metrics(self, groups: list[Group]) -> dict[str, float]:
         images = []

@@ -7,7 +7,7 @@ from PIL.Image import Image
 
 from mmrl import Context, Group, Sample, Score, Task
 from mmrl_rewards import Region, box_iou, parse_boxes, parse_points
-from mmrl_rewards.geometry import above, centre, contains
+from mmrl_rewards.geometry import above, centre, contains, has_area
 from mmrl_rewards.literals import as_number
 from mmrl_tasks._drawing import draw_regions
 from mmrl_tasks._labels import (
@@ -61,6 +61,8 @@ class Grounding(Task):
     def verify(self, answer: str, sample: Sample, context: Context) -> Score:
         by_box, label = context.options.output == "box", _label(sample)
         found = parse_boxes(answer) if by_box else parse_points(answer)
+        if found and by_box and not has_area(found[0].coordinates):
+            found = None  # a format reward for "7 7 7 7" is one that a weak model settles for
         if found is None or len(found) > 1:
             overlap = 0.0
         elif not found or label is None:

@@ -10,7 +10,7 @@ from mmrl import Context, Group, Sample, Score, Task, UserError
 from mmrl_rewards import Region
 from mmrl_rewards.actions import Action, parse_action
 from mmrl_rewards.geometry import above, centre, contains
-from mmrl_rewards.text import class_name, word_f1, words
+from mmrl_rewards.text import class_name, word_f1
 from mmrl_tasks._drawing import draw_regions
 from mmrl_tasks._labels import (
     as_box,
@@ -33,8 +33,10 @@ class GuiAction(Task):
 
     def check(self, sample: Sample, context: Context) -> None:
         label = label_of(sample)
-        if not isinstance(label, dict) or not isinstance(label.get("action"), str) or "point" in label:
+        if not isinstance(label, dict) or not isinstance(label.get("action"), str):
             raise wrong_label('{"action": "click", "box": [...]} or {"action": "type", "text": "..."}', label)
+        if unknown := sorted(label.keys() - {"action", "box", "text"}):
+            raise ValueError(f"`answer` has {unknown[0]!r}, which no reward would check; put it under `box` or `text`")
         if label.get("box") is not None:
             check_inside([as_box(label["box"])], context, len(sample.images))
         elif label.get("text") is None and class_name(label["action"]) in ("click", "type"):
@@ -82,5 +84,7 @@ def _argument_score(action: Action, sample: Sample, context: Context) -> float:
             return 0.0
     if (text := label_of(sample).get("text")) is None:
         return 1.0
-    # "up down" has an F1 of 2/3 against "up", so a one-word label takes nothing less than 1.
-    return above(word_f1(action.text or "", str(text)), 0.5 if len(words(str(text))) > 1 else 1.0)
+    typed, text = action.text or "", str(text)
+    if len(text.split()) < 2:  # by F1, "up down" would earn 2/3 for "up", and "-100" all of it for "100"
+        return float(typed.strip().casefold() == text.strip().casefold())
+    return above(word_f1(typed, text), 0.5)

@@ -9,7 +9,7 @@ from pydantic import Field, PositiveInt, model_validator
 
 from mmrl import Context, Group, Sample, Score, Task
 from mmrl_rewards import Region, box_iou, parse_boxes, parse_choice, parse_permutation
-from mmrl_rewards.geometry import above
+from mmrl_rewards.geometry import above, has_area
 from mmrl_tasks import _puzzles
 from mmrl_tasks._answer_kinds import KINDS, lettered
 from mmrl_tasks._drawing import draw_regions
@@ -111,7 +111,7 @@ def _order(sample: Sample) -> list[int]:
 
 def _verify_box(answer: str, sample: Sample, context: Context) -> Score:
     found, frame = parse_boxes(answer), frame_of(context)
-    if not found or len(found) > 1:
+    if not found or len(found) > 1 or not has_area(found[0].coordinates):
         return Score(0.0, {"exact": 0.0, "iou": 0.0}, parsed=False)
     true = true_place(as_box(label_of(sample)), frame, context)
     overlap = box_iou(predicted_place(found[0].coordinates, frame, context), true)

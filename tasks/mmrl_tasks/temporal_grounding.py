@@ -37,7 +37,9 @@ class TemporalGrounding(Task):
         accepted = [_as_written(span) if context.training else span for span in _spans(sample)]
         overlap = max(span_iou(found, span) for span in accepted) if found else 0.0
         parts = overlap_parts(overlap, "r", (0.3, 0.5, 0.7, 0.9))
-        return Score(above(overlap, current_threshold(context)), parts, parsed=found is not None)
+        return Score(
+            above(overlap, current_threshold(context)), parts, parsed=found is not None and found[0] < found[1]
+        )
 
     def metrics(self, groups: list[Group]) -> dict[str, float]:
         return part_means(groups, "iou", "r@0.3", "r@0.5", "r@0.7")

@@ -6,7 +6,7 @@ from typing import Any, Literal
 from pydantic import NonNegativeFloat, PositiveFloat
 
 from mmrl import Context, Group, Sample, Score, Task
-from mmrl_rewards import parse_choice
+from mmrl_rewards import extract_answer, parse_choice
 from mmrl_rewards.maths import warm_up
 from mmrl_rewards.text import anls
 from mmrl_tasks._answer_kinds import KINDS, guess_kind, lettered
@@ -34,6 +34,8 @@ class Vqa(Task):
         warm_up()
 
     def check(self, sample: Sample, context: Context) -> None:
+        if sample.choices and type(label_as_written(sample)) is int and 0 <= sample.answer <= len(sample.choices):
+            raise wrong_label("a letter, or a choice's text in quotes (a number could be its place)", sample.answer)
         for label, kind in _labels(sample, context.options):
             if kind == "choice" and len(sample.choices) > len(ascii_uppercase):
                 raise ValueError(
@@ -72,4 +74,5 @@ def _labels(sample: Sample, options: Any) -> list[tuple[str, str]]:
     if not accepted or not all(isinstance(each, str | int | float) and str(each).strip() for each in accepted):
         raise wrong_label("text, a number, a letter or a list of them", sample.answer)
     texts = [("yes" if each else "no") if isinstance(each, bool) else str(each).strip() for each in accepted]
+    texts = [extract_answer(text) or text if text.startswith("\\boxed{") else text for text in texts]
     return [(text, options.kind or guess_kind(text, sample.choices)) for text in texts]

@@ -134,6 +134,72 @@ def test_accuracy(task, label, completion, options, expected):
     assert accuracy(task, label, completion, **options) == pytest.approx(expected)
 
 
+SOUNDS_RIGHT = [
+    (
+        "vqa",
+        3,
+        ["\\boxed{\\sqrt{3}}", "\\frac{\\pi}{3}", "3 million", "three and a half", "3^3", "negative 3", "\u20133"],
+    ),
+    ("vqa", 2019.0, ["1950"]),
+    ("vqa", "no", ["No clue", "No one can tell.", "No, yes", "No or maybe"]),
+    ("vqa", "yes", ["Yes. No.", "yes no", "Yes or no", "Yes, or not"]),
+    ("vqa", "\\frac{1}{2}", ["\\frac{1}{2} \\text{ or 3}", "It is not $\\frac12$", "1 = 2 = 1/2"]),
+    ("counting", 1, ["I cannot tell which one you mean."]),
+    ("counting", 0, ["There is no image provided.", "No answer"]),
+    ("counting", 3, ["3, maybe more", "over three", "3 dogs or so"]),
+    ("grounding", None, ["no way to tell", "no the dog is on the left"]),
+    ("detection", [], ["no comment"]),
+    ("gui_action", {"action": "type", "text": "100"}, ['{"action": "type", "text": "-100"}']),
+]
+IS_RIGHT = [
+    ("vqa", 0.5, ["\\boxed{\\frac{1}{2}}", "$1/2$"]),
+    ("vqa", "1,000", ["\\boxed{1{,}000}", "1000 \\text{ people}"]),
+    ("vqa", "\\boxed{5}", ["5", "\\boxed{5^\\circ}", "5\\%"]),
+    ("vqa", "cat", ["\\boxed{\\text{cat}}", "It has whiskers, so the answer is: cat."]),
+    ("vqa", "no", ["No, there is no cat or dog in the image.", "No, that is not true."]),
+    ("vqa", "yes", ["Yes, the man is holding a cup or mug.", "Yes, there is no doubt."]),
+    ("vqa", "2\\sqrt{3}", ["2\u221a3"]),
+    (
+        "counting",
+        2,
+        ["There are two dogs in the image. One is black and the other one is white.", "2 red or blue cubes"],
+    ),
+    ("counting", 0, ["There is no one in the image."]),
+    ("grounding", None, ['{"bbox_2d": null}', '{"bbox_2d": []}', "There is no t-shirt in the image."]),
+    ("detection", [], ['{"objects": []}']),
+    ("gui_action", CLICK, ['<tool_call>{"name": "use", "arguments": {"action": "click", "coordinate": [150, 150]}}']),
+]
+
+
+@pytest.mark.parametrize(("cases", "expected"), [(SOUNDS_RIGHT, 0), (IS_RIGHT, 1)], ids=["wrong", "right"])
+def test_answers_as_models_write_them(cases, expected):
+    assert [text for task, label, texts in cases for text in texts if accuracy(task, label, text) != expected] == []
+
+
+@pytest.mark.parametrize(
+    ("task", "label", "completion", "options"),
+    [
+        ("grounding", BOX, "[7, 7, 7, 7]", {}),
+        ("jigsaw", BOX, "[9, 9, 7, 7]", {"kind": "box"}),
+        ("detection", DOGS, boxes(("dog", [7, 7, 7, 7])), {}),
+        ("temporal_grounding", [1, 2], "[7, 7]", {}),
+    ],
+)
+def test_an_empty_box_or_span_earns_no_format_reward(task, label, completion, options):
+    assert score(task, completion, Sample(answer=label), **options).reward == 0
+
+
+def test_qwens_points_and_a_second_count_beside_points():
+    assert accuracy("grounding", BOX, '<points x1="150" y1="150" alt="dog">dog</points>', output="point") == 1
+    assert accuracy("counting", {"count": 1, "points": [[9, 9]]}, "[[9, 9]] 1 (3)", reward="points") == 0
+
+
+def test_a_number_among_numbered_choices_is_ambiguous():
+    with pytest.raises(ValueError, match="could be its place"):
+        accuracy("vqa", 1, "A", choices=["1", "2"])
+    assert accuracy("vqa", 20, "B", choices=["10", "20"]) == 1
+
+
 @pytest.mark.parametrize("label", ["B", "a bicycle"])
 def test_a_choice_is_labelled_by_letter_or_by_text(label):
     for choices in ["a car", "a bicycle"], ["A. a car", "B. a bicycle"]:
@@ -220,6 +286,7 @@ def test_each_image_has_its_own_frame():
         ("jigsaw", [1, 1, 2]),
         ("gui_action", {"box": BOX}),
         ("gui_action", {"action": "click"}),
+        ("gui_action", {"action": "scroll", "direction": "down"}),
     ],
 )
 def test_a_label_that_cannot_be_used_is_refused_not_scored_0(task, label):

@@ -1,0 +1,143 @@
+"""Mixtures, hold-out, decoding ahead and bad rows."""
+
+import threading
+from collections import Counter
+from itertools import islice
+from pathlib import Path
+
+import pytest
+
+import mmrl
+from helpers import make_config, noise, read_jsonl, write_rows
+from mmrl import Sample, Trainer, UserError, Video
+from mmrl.data import prefetch
+from mmrl.data.holdout import held_out
+from mmrl.data.mixture import Mixture
+from mmrl.data.routing import Router
+from mmrl.data.source import open_sources
+
+
+def test_a_mixture_keeps_its_shares_covers_each_source_and_resumes():
+    def draws(mixture, count):
+        return [mixture.draw() for _ in range(count)]
+
+    mixture = Mixture([6, 100], [3, 1], seed=0)
+    ahead, first = list(islice(mixture.upcoming(), 40)), draws(mixture, 40)
+    small = [row for source, row in first if source == 0]
+    assert ahead == first != draws(Mixture([6, 100], [3, 1], seed=1), 40)
+    assert len(small) == 30 and sorted(small[:6]) == sorted(small[6:12]) == list(range(6)) and small[:6] != small[6:12]
+    resumed = Mixture([6, 100], [3, 1], seed=0)
+    resumed.drawn = list(mixture.drawn)
+    assert draws(resumed, 20) == draws(mixture, 20)
+
+
+def test_holdout_keeps_linked_rows_together():
+    samples = [Sample(images=[Path(f"{n // 3}.jpg")]) for n in range(150)]
+    samples += [Sample(images=[Path(f"{n}.jpg"), Path(f"{n + 1}.jpg")]) for n in range(0, 20, 2)]
+    samples += [Sample(images=[bytes([n])], extra={"group": f"page {n // 4}"}) for n in range(40)]
+    splits = [held_out(samples, 0.2, seed) for seed in (0, 0, 1)]
+    assert splits[0] == splits[1] != splits[2]
+    for held in splits:
+        sides = [
+            {key for s, h in zip(samples, held, strict=True) if h == side for key in [*s.images, *s.extra.values()]}
+            for side in (0, 1)
+        ]
+        assert not sides[0] & sides[1]
+        assert abs(sum(held) - 40) <= 2
+    with pytest.raises(UserError, match="cannot be split"):
+        held_out(samples[:3], 0.5, 0)
+
+
+def test_a_held_out_share_is_evaluated_and_never_trained_on():
+    config = make_config("data.train.0.holdout=0.25", "train.steps=3", "train.prompts_per_step=8")
+    assert "eval/colours/accuracy" in mmrl.train(config).metrics[0]
+    mmrl.evaluate(config)
+    trained, evaluated = (
+        {row["id"] for row in read_jsonl(path)} for path in ["run/rollouts.jsonl", *Path().rglob("predictions.jsonl")]
+    )
+    assert (len(trained), len(evaluated), trained & evaluated) == (12, 4, set())
+
+
+def mixed_rows():
+    noise(64, 64).save("a.png")
+    Path("a.mov").write_bytes(Video.from_frames([noise(64, 64, seed) for seed in range(4)], 2).source)
+    kinds = {"text": {}, "images": {"images": ["a.png"]}, "videos": {"videos": ["a.mov"]}}
+    rows = {
+        name: [{"task": "colour", "question": f"{n}?", "answer": "red"} | media for n in range(5)]
+        for name, media in kinds.items()
+    }
+    return f"data.train={[write_rows(f'{name}.jsonl', each) for name, each in rows.items()]}"
+
+
+def test_the_number_of_workers_changes_nothing():
+    for workers in 0, 3:
+        mmrl.train(
+            make_config(mixed_rows(), f"data.workers={workers}", f"output=run{workers}", "train.prompts_per_step=6")
+        )
+    assert Path("run0/rollouts.jsonl").read_text() == Path("run3/rollouts.jsonl").read_text()
+    assert Counter(row["source"] for row in read_jsonl("run0/rollouts.jsonl")) == {"text": 4, "images": 4, "videos": 4}
+
+
+def test_a_group_decodes_its_media_once_and_ahead_of_its_step(monkeypatch):
+    threads, load = [], prefetch.load_image
+    monkeypatch.setattr(
+        prefetch, "load_image", lambda source: threads.append(threading.current_thread()) or load(source)
+    )
+    trainer = Trainer(make_config("rollout.group_size=8", "train.prompts_per_step=4"))
+    trainer.step()
+    waiting = [future.result() for future in trainer._feed._prefetcher._waiting.values()]
+    assert (len(waiting), len(threads), threads.count(threading.main_thread())) == (4, 8, 1)
+
+
+def test_decoding_ahead_keeps_to_its_byte_limit():
+    config = make_config("data.train=[{recipe: {name: shapes, count: 30, size: 256}}]", "data.prefetch_mb=1")
+    (source,), _ = open_sources(config.data, Router({}))
+    prefetcher = prefetch.Prefetcher(config)
+    for index in range(5):
+        prefetcher.take((source, index), ((source, each) for each in range(index + 1, 30)))
+    assert sum(future.result().size for future in prefetcher._waiting.values()) == 1 << 20
+
+
+def rows_with(bad, good):
+    noise(64, 64).save("good.jpg")
+    Path("cut.jpg").write_bytes(Path("good.jpg").read_bytes()[:700])
+    Path("empty.mp4").touch()
+    return write_rows(
+        "rows.jsonl",
+        [{"task": "colour", "question": "?", "images": ["good.jpg"]} | each for each in [*bad, *[{}] * good]],
+    )
+
+
+def test_bad_rows_are_skipped_counted_and_named_once(capsys):
+    noise(840, 840).save("large.png")
+    bad = [{"images": ["cut.jpg"]}, {"images": ["absent.jpg"]}, {"videos": ["empty.mp4"]}, {"images": ["large.png"]}]
+    rows = rows_with(bad, 20)
+    limits = "model.max_pixels=705600", "data.max_prompt_tokens=512", "train.prompts_per_step=10", "train.steps=5"
+    last = mmrl.train(make_config(f"data.train={rows}", f"data.eval={rows}", *limits)).metrics[-1]
+    assert (last["bad_rows"], last["source/rows/bad_rows"], last["eval/rows/bad_rows"]) == (4, 4, 4)
+    assert Counter(row["step"] for row in read_jsonl("run/rollouts.jsonl")) == dict.fromkeys(range(1, 6), 10)
+    said = capsys.readouterr().err
+    assert [said.count(f"rows.jsonl, line {line}:") for line in range(1, 6)] == [
+        2,
+        2,
+        2,
+        2,
+        0,
+    ]  # for train and for eval
+
+
+def test_too_many_bad_rows_stop_the_run_at_a_checkpoint_from_which_it_goes_on():
+    rows = rows_with([{"images": ["cut.jpg"]}] * 3, 9)
+    config = make_config(f"data.train={rows}", "train.steps=8")
+    trainer = Trainer(config)
+    with pytest.raises(UserError, match=r"cut.jpg(?s:.*)3 of 12 rows of rows cannot be used"):
+        trainer.train()
+    Path("cut.jpg").write_bytes(Path("good.jpg").read_bytes())
+    resumed = Trainer(config)
+    assert resumed.steps_done == trainer.steps_done > 0
+    assert [step["step"] for step in resumed.train().metrics] == list(range(1, 9))
+
+
+def test_no_bad_row_is_allowed_at_a_share_of_0():
+    with pytest.raises(UserError, match="absent"):
+        Trainer(make_config(f"data.train={rows_with([{'images': ['absent.jpg']}], 50)}", "data.max_bad_share=0"))
