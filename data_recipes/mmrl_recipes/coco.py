@@ -33,7 +33,7 @@ class CocoFile:
         self._path, self._folder = path, folder or path.parent
         try:
             data = json.loads(read_text(path), object_hook=_without_masks)
-            self.names = {str(each["id"]): str(each["name"]) for each in data["categories"]}
+            self.names = {str(each["id"]): _name(each, path) for each in data["categories"]}
             self.images = {str(each["id"]): each for each in data["images"]}
             self.annotations: list[dict[str, Any]] = list(data["annotations"])
             self.orphans = sum(str(each["image_id"]) not in self.images for each in self.annotations)
@@ -69,6 +69,12 @@ class CocoFile:
             raise UserError(f"category {annotation['category_id']} is not among the file's `categories`")
         crowd, area = numbers([annotation.get("iscrowd") or 0, annotation.get("area") or 0], 2)
         return Thing(name, (left, top, left + width, top + height), bool(crowd), area or None)
+
+
+def _name(category: dict[str, Any], path: Path) -> str:
+    if category["name"] is None or not (name := " ".join(str(category["name"]).split())):
+        raise UserError(f"{path}: category {category['id']} has no name; give it one")
+    return name
 
 
 def _without_masks(record: dict[str, Any]) -> dict[str, Any]:

@@ -28,7 +28,9 @@ def icdar(
             legible = {number: thing for number, thing in things.items() if thing.label != "###"}
             yield LeftOut("lines marked ### as illegible", len(things) - len(legible))
             page = Sample(id=image.stem, task="ocr", images=[image], origin=str(file))
-            if unit == "pages":
+            if not legible:
+                yield LeftOut("images whose box file has no legible line")
+            elif unit == "pages":
                 yield replace(page, answer="\n".join(thing.label for thing in legible.values()))
             else:
                 yield from _crops(page, legible)

@@ -25,11 +25,11 @@ def ocr_folder(root: Path) -> Iterator[Sample | LeftOut | UserError]:
         try:
             if len(found) > 1:
                 raise UserError(f"{image}: {found[0].name} and {found[1].name} both fit it; remove one")
-            if not found:
-                yield LeftOut("images without a text file")
+            if not found or not (text := read_text(found[0]).strip()):
+                yield LeftOut("images whose text file is empty" if found else "images without a text file")
                 continue
             name = image.relative_to(root).as_posix()
-            yield Sample(id=name, task="ocr", images=[image], answer=read_text(found[0]).strip(), origin=str(found[0]))
+            yield Sample(id=name, task="ocr", images=[image], answer=text, origin=str(found[0]))
         except UserError as error:
             yield error
     yield LeftOut("text files without an image", len(unused))

@@ -1,5 +1,6 @@
 """The commands. Each imports what it needs when it runs, so that `--help` is quick."""
 
+import io
 import json
 import sys
 from contextlib import redirect_stdout
@@ -137,6 +138,8 @@ def doctor() -> None:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # rows may hold what the terminal's encoding lacks
     try:
         app(prog_name="mmrl")
     except UserError as error:

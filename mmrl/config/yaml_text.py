@@ -57,7 +57,9 @@ def parse_yaml(text: str | bytes, folder: Path | None = None) -> Any:
         return value
     except yaml.MarkedYAMLError as error:
         line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
-        raise UserError(f"{line}not valid YAML: {error.problem}") from None
+        content = text if isinstance(text, str) else text.decode(errors="ignore")
+        hint = "; replace its tabs and no-break spaces with spaces" if {"\t", "\xa0"} & set(content) else ""
+        raise UserError(f"{line}not valid YAML: {error.problem}{hint}") from None
     except yaml.YAMLError as error:
         raise UserError(f"not UTF-8 or UTF-16 text ({str(error).splitlines()[0]}); save it as UTF-8") from None
     except RecursionError:

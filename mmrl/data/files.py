@@ -130,6 +130,7 @@ def parse_json(text: str, place: str) -> Any:
 def _json_problem(error: Exception) -> str:
     if isinstance(error, json.JSONDecodeError):
         advice = "; a file with one object to a line should end in .jsonl" if error.msg == "Extra data" else ""
+        advice = "; a file that holds one list of rows should end in .json" if error.doc.strip() == "[" else advice
         return f"not valid JSON ({error.msg}, at column {error.colno}){advice}"
     if isinstance(error, UnicodeDecodeError):
         return "this is not UTF-8 or UTF-16 text; save the file as UTF-8"

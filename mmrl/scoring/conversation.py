@@ -28,8 +28,10 @@ def compose(task: Task, sample: Sample, context: Context, rng: Random) -> list[M
     messages = [Message("user", prompt)] if isinstance(prompt, str) else list(prompt)
     if not messages or messages[-1].role != "user":
         raise UserError("the last of `messages` must be the user's; the expected reply goes in `answer`")
-    if not (messages[-1].content or sample.images or sample.videos):
-        raise UserError("the prompt is empty; give the row a `question` or `messages`")
+    asks = sample.question or sample.messages or sample.system or options.instruction
+    if not asks and (type(task).prompt is Task.prompt or not messages[-1].content):
+        others = f"; its other fields are {', '.join(sample.extra)}" if sample.extra else ""
+        raise UserError(f"the row has no `question` or `messages`{others}")
     instruction = task.instruction(sample, context) if options.instruction is None else options.instruction
     lines = messages[-1].content, instruction, THINKING_INSTRUCTION if options.thinking else ""
     messages[-1] = Message("user", "\n".join(filter(None, lines)))

@@ -46,7 +46,8 @@ def coco_metrics(images: Sequence[tuple[Sequence[Region], Sequence[TrueObject]]]
 
 def _annotation(image: int, region: Region, classes: dict[str, int]) -> dict[str, Any]:
     left, top, right, bottom = region.coordinates
-    width, height = max(0.0, right - left), max(0.0, bottom - top)
+    # Rounding gives back the width that a COCO file held, where an IoU can lie exactly on a threshold.
+    width, height = (max(0.0, round(side, 8)) for side in (right - left, bottom - top))
     category = classes[class_name(region.label or "")]
     return {"image_id": image, "category_id": category, "bbox": [left, top, width, height], "area": width * height}
 

@@ -58,7 +58,8 @@ class Detection(Task):
 
     def metrics(self, groups: list[Group]) -> dict[str, float]:
         images = []
-        for group in groups:
+        # COCO breaks ties in confidence by image id, so the order of the rows must not.
+        for group in sorted(groups, key=lambda group: (len(group.sample.id), group.sample.id)):
             original = Context(group.context.options, training=False, frames=group.context.frames)
             for completion in group.completions:
                 images.append((_predictions(completion.answer or "", original) or [], _objects(group.sample)))

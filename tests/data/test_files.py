@@ -113,6 +113,7 @@ def test_an_empty_image_field_means_text_only(field):
         ("a.jsonl", '{"answer": ' + "[" * 70 + "]" * 70 + "}", "nested more than 64 deep"),
         ("a.jsonl", "[" * 10**6, "nested more than 64 deep"),
         ("a.json", JSONL, "should end in .jsonl"),
+        ("a.jsonl", json.dumps(ROWS, indent=1), "should end in .json"),
         ("a.jsonl", "\n", "has no rows"),
         ("a.parquet", "PAR1", "not a readable Parquet file"),
         ("a.xlsx", "", "rows come in"),

@@ -82,10 +82,11 @@ def test_yaml_as_windows_saves_it(encoding):
         ("train: {steps: 1}\ntrain: {seed: 1}", "line 2: not valid YAML: 'train' is set twice"),
         ("model: [", "not valid YAML"),
         ("model: !!python/object/apply:os.mkdir [made]", "not valid YAML"),
+        ("model:\n\tname: x", "replace its tabs"),
         ("", "a YAML mapping"),
         ("[" * 5000, "nested too deeply"),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_broken_yaml(text, message):
     Path("c.yaml").write_text(text)

@@ -95,6 +95,11 @@ def test_prompts():
     assert [each.content for each in conversation(chat, instruction="")] == ["a", "b", "c <image>"]
 
 
+def test_a_question_under_another_name_is_not_silently_left_out():
+    with pytest.raises(UserError, match="no `question` or `messages`; its other fields are query"):
+        conversation(Sample(images=["a"], extra={"query": "Dogs?"}))
+
+
 def test_training_draws_a_wording_and_evaluation_takes_the_first():
     sample, options = (
         Sample(question="<image>\n{dogs}", images=["a"]),

@@ -36,9 +36,10 @@ def png():
 
 def test_text_beside_images():
     make({"d/a.PNG": None, "d/a.TXT": "007\r\n", "d/x/b.bin.png": None, "d/x/b.gt.txt": "null", "d/._a.png": ""})
-    make({"d/s.1.png": None, "d/s.2.png": None, "d/s.2.txt": "two", "d/notes.txt": ""})
+    make({"d/s.1.png": None, "d/s.2.png": None, "d/s.2.txt": "two", "d/notes.txt": "", "d/e.png": None, "d/e.txt": " "})
     rows, said = converted("ocr_folder", "root=d")
     assert columns(rows, "id", "answer") == [("a.PNG", "007"), ("s.2.png", "two"), ("x/b.bin.png", "null")]
+    assert "left out 1 images whose text file is empty" in said
     assert "left out 1 images without a text file" in said and "left out 1 text files without an image" in said
 
 

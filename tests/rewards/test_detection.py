@@ -7,7 +7,7 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from mmrl import Completion, Context, Frame, Group, Sample
-from mmrl_rewards import Detections, Region, box_iou, check_box_verifier, check_verifier, parse_boxes
+from mmrl_rewards import Detections, Region, box_iou, check_box_verifier, check_verifier, coco, parse_boxes
 from mmrl_tasks.detection import Detection
 
 
@@ -77,21 +77,28 @@ def test_evaluation_ap_equals_pycocotools_with_crowds_areas_and_confidences():
             shared = {"image_id": image, "category_id": kind}
             truth.append(shared | {"id": len(truth) + 1, "bbox": [x, y, w, h], "iscrowd": crowd, "area": area})
             for _ in range(rng.randint(0, 2)):
-                left, width, confidence = x + rng.uniform(-9, 9), w * rng.uniform(0.7, 1.2), rng.random()
+                left, width, confidence = x + rng.uniform(-9, 9), w * rng.uniform(0.7, 1.2), rng.choice([0.3, 0.6, 0.9])
                 results.append(shared | {"bbox": [left, y, width, h], "score": confidence})
                 box = [2 * left, 4 * y, 2 * (left + width), 4 * (y + h)]
                 written.append({"bbox_2d": box, "label": names[kind], "score": confidence})
         context = Context(Detection.Options(), training=False, frames=[Frame.of((500, 250), None)])
-        groups.append(Group(Sample(answer=objects), context, [Completion("", answer=str(written))]))
-    coco = COCO()
-    coco.dataset = {
+        groups.append(Group(Sample(id=str(image), answer=objects), context, [Completion("", answer=str(written))]))
+    data = COCO()
+    data.dataset = {
         "images": [{"id": n} for n in range(30)],
         "categories": [{"id": n} for n in range(3)],
         "annotations": truth,
     }
     with redirect_stdout(io.StringIO()):
-        coco.createIndex()
-        run = COCOeval(coco, coco.loadRes(results), "bbox")
+        data.createIndex()
+        run = COCOeval(data, data.loadRes(results), "bbox")
         run.evaluate(), run.accumulate(), run.summarize()
-    assert list(Detection().metrics(groups).values()) == pytest.approx([*run.stats[:6], run.stats[8]], abs=1e-12)
+    assert list(Detection().metrics(groups[::-1]).values()) == pytest.approx([*run.stats[:6], run.stats[8]], abs=1e-12)
     assert 0.05 < run.stats[0] < 0.95
+
+
+def test_an_iou_exactly_on_a_threshold_is_judged_as_from_the_coco_file():
+    rng = Random(0)
+    for _ in range(50):
+        left, width = round(rng.uniform(0, 500), 2), round(rng.uniform(1, 100), 2)
+        assert coco._annotation(0, dog(left, 0, left + width, 1), {"dog": 0})["bbox"][2] == width
