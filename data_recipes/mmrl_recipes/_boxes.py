@@ -1,18 +1,16 @@
 """Images with labelled boxes, whatever file they came from, and the three tasks that can be made of them."""
 
-import math
-import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from random import Random
-from typing import Annotated, Any, BinaryIO, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
-from PIL import ExifTags, Image
 from pydantic import Field
 
 from mmrl import LeftOut, Sample, UserError
+from mmrl_recipes._headers import stored_shape
 
 BoxTask = Literal["detection", "grounding", "counting"]
 LabelsOn = Literal["auto", "upright", "stored"]
@@ -41,21 +39,9 @@ def numbers(values: Any, count: int) -> tuple[float, ...]:
         found = tuple(map(float, values))
     except (TypeError, ValueError, OverflowError):
         found = ()
-    if len(found) != count or not all(map(math.isfinite, found)):
+    if len(found) != count or not sum(map(abs, found)) < 1e15:
         raise UserError(f"expected {count} numbers, not {str(values)[:80]}")
     return found
-
-
-def stored_shape(path: Path | BinaryIO) -> tuple[tuple[int, int], int]:
-    """The size of the pixels as stored, and the EXIF orientation. Reads only the header."""
-    try:
-        with warnings.catch_warnings(action="ignore"), Image.open(path) as image:
-            # Pillow turns a TIFF upright by itself, and decodes a whole PNG to look for EXIF.
-            turned = image.format != "TIFF" and (image.format != "PNG" or "exif" in image.info)
-            orientation = image.getexif().get(ExifTags.Base.Orientation, 1) if turned else 1
-            return image.size, orientation if orientation in range(1, 9) else 1
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise UserError(f"cannot read {path} ({error})") from None
 
 
 def upright(scene: Scene, declared: tuple[float, ...], labels_on: LabelsOn) -> Scene:
@@ -116,15 +102,14 @@ def box_samples(
                 present[thing.label].append(thing)
         if others := len(scene.things) - sum(map(len, present.values())):
             yield LeftOut("boxes of other classes", others)
+        if task == "detection" and len(names) <= _MOST_CLASSES_NAMED:
+            yield _detection(scene, present, names)
+            continue
         rng, blank = Random(scene.id), Sample(task=task, images=[scene.image], origin=scene.origin)
         lacking = [name for name in names if name not in present]
         if task == "detection":
-            extra = (
-                rng.sample(lacking, max(0, _MOST_CLASSES_NAMED - len(present)))
-                if len(names) > _MOST_CLASSES_NAMED
-                else []
-            )
-            yield _detection(replace(blank, id=scene.id), present, sorted([*present, *extra]) if extra else names)
+            decoys = rng.sample(lacking, max(0, _MOST_CLASSES_NAMED - len(present)))
+            yield _detection(scene, present, sorted([*present, *decoys]))
             continue
         if lacking and (not present or rng.random() < absent):
             present[rng.choice(lacking)] = []
@@ -133,14 +118,17 @@ def box_samples(
             yield _grounding(sample, name, things) if task == "grounding" else _counting(sample, name, things, points)
 
 
-def _detection(sample: Sample, present: dict[str, list[Thing]], names: list[str]) -> Sample:
+def _detection(scene: Scene, present: dict[str, list[Thing]], names: list[str]) -> Sample:
     answer = []
     for thing in (thing for things in present.values() for thing in things):
         more: dict[str, Any] = {"crowd": True} if thing.crowd else {}
         answer.append(
             {"label": thing.label, "box": tidy(thing.box)} | more | ({"area": thing.area} if thing.area else {})
         )
-    return replace(sample, question=f"Detect all objects of these classes: {', '.join(names)}.", answer=answer)
+    question = f"Detect all objects of these classes: {', '.join(names)}."
+    return Sample(
+        id=scene.id, task="detection", images=[scene.image], question=question, answer=answer, origin=scene.origin
+    )
 
 
 def _grounding(sample: Sample, name: str, things: list[Thing]) -> Item:
@@ -160,4 +148,5 @@ def _counting(sample: Sample, name: str, things: list[Thing], points: bool) -> I
 
 
 def tidy(values: Iterable[float]) -> list[float]:
-    return [int(value) if value.is_integer() else value for value in (round(each, 2) for each in values)]
+    """To two decimals, with whole numbers written as such."""
+    return [n / 100 if n % 100 else n // 100 for n in [round(100 * value) for value in values]]

@@ -1,14 +1,16 @@
 """Finds files in folders, whatever the case of their names."""
 
 import os
+import re
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from mmrl import UserError
 
 IMAGES = {".jpg", ".jpeg", ".png", ".webp", ".avif", ".gif", ".bmp", ".tif", ".tiff", ".mpo", ".ppm", ".pgm", ".jp2"}
 VIDEOS = {".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".flv", ".wmv", ".ogv"}
+_SPLIT = re.compile(r"(?<![a-z])(train|training|test|testing|val|valid|validation|dev)(?![a-z])")
 
 
 def files_in(folder: Path, suffixes: Collection[str] | None = None) -> list[Path]:
@@ -54,3 +56,10 @@ def video_named(folder: Path, name: str) -> Path:
     """The file that has this name and a video's suffix; the MP4 if there is none, so that its absence is reported."""
     suffixes = [case for suffix in [".mp4", *sorted(VIDEOS)] for case in (suffix, suffix.upper())]
     return next((path for suffix in suffixes if (path := folder / f"{name}{suffix}").is_file()), folder / f"{name}.mp4")
+
+
+def refuse_mixed_splits(folder: Path, names: Iterable[str], example: Path) -> None:
+    """`names` are paths inside the folder. Reading them all would put the test set into training."""
+    found = sorted({split[:3] for name in names for split in _SPLIT.findall(name.lower())})
+    if len(found) > 1:
+        raise UserError(f"{folder} holds several splits, such as train and test; give only one, as in {example}")

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from mmrl import Row, Sample, UserError, read_rows
-from mmrl_recipes._folders import files_in
+from mmrl_recipes._folders import files_in, refuse_mixed_splits
 
 Convert = Callable[[Row], Mapping[str, Any]]  # into mmrl's row format
 _TABLES = {".parquet", ".jsonl", ".json", ".csv", ".tsv"}
@@ -15,8 +15,17 @@ _TABLES = {".parquet", ".jsonl", ".json", ".csv", ".tsv"}
 def convert_files(
     path: Path, media: Path | None, convert: Convert, columns: Collection[str] = ()
 ) -> Iterator[Sample | UserError]:
-    """`path` is one file, or a folder of shards. Media paths count from `media`, or else from each file."""
-    for file in files_in(path, _TABLES) if path.is_dir() else [path]:
+    """`path` is one file, a folder of shards, or a pattern such as `data/train-*.parquet`.
+
+    Media paths count from `media`, or else from each file.
+    """
+    files = [path]
+    if path.is_dir():
+        files = files_in(path, _TABLES)
+        refuse_mixed_splits(path, (file.relative_to(path).as_posix() for file in files), path / "train-*")
+    elif "*" in path.name:
+        files = sorted(path.parent.glob(path.name)) or files
+    for file in files:
         yield from convert_rows(read_rows(file, columns), media or file.parent, convert)
 
 

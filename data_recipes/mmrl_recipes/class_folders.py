@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from mmrl import LeftOut, Sample, UserError
+from mmrl_recipes._folders import refuse_mixed_splits
 from mmrl_recipes.media_folder import media_folder
 
 _MOST_CLASSES_NAMED = 100
@@ -14,6 +15,8 @@ def class_folders(root: Path, question: str = "Which class does this belong to?"
     """The prompt lists the classes, unless there are more than 100."""
     items = list(media_folder(root))
     names = sorted({each.id.partition("/")[0] for each in items if isinstance(each, Sample) and "/" in each.id})
+    nested = {each.id.partition("/")[0] for each in items if isinstance(each, Sample) and each.id.count("/") > 1}
+    refuse_mixed_splits(root, nested, root / "train")
     if len(names) < 2:
         raise UserError(f"{root} should hold a folder of media for each of two or more classes")
     choices = names if len(names) <= _MOST_CLASSES_NAMED else []

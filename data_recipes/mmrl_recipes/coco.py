@@ -1,6 +1,7 @@
 """COCO's instance annotations."""
 
 import json
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,6 +9,9 @@ from typing import Any
 
 from mmrl import LeftOut, UserError, read_text
 from mmrl_recipes._boxes import BoxTask, Item, LabelsOn, Scene, Share, Thing, box_samples, numbers, upright
+
+# Most of the file, and most of the time that parsing it would take.
+_POLYGONS = re.compile(r'"segmentation": ?\[[^"{}]*\]')
 
 
 def coco(
@@ -32,7 +36,7 @@ class CocoFile:
     def __init__(self, path: Path, folder: Path | None) -> None:
         self._path, self._folder = path, folder or path.parent
         try:
-            data = json.loads(read_text(path), object_hook=_without_masks)
+            data = json.loads(_POLYGONS.sub('"segmentation": 0', read_text(path)))
             self.names = {str(each["id"]): _name(each, path) for each in data["categories"]}
             self.images = {str(each["id"]): each for each in data["images"]}
             self.annotations: list[dict[str, Any]] = list(data["annotations"])
@@ -75,8 +79,3 @@ def _name(category: dict[str, Any], path: Path) -> str:
     if category["name"] is None or not (name := " ".join(str(category["name"]).split())):
         raise UserError(f"{path}: category {category['id']} has no name; give it one")
     return name
-
-
-def _without_masks(record: dict[str, Any]) -> dict[str, Any]:
-    record.pop("segmentation", None)  # most of the file's size
-    return record

@@ -20,7 +20,9 @@ def icdar(
 ) -> Iterator[Item]:
     """One row for each line of text, or for each page with its lines in the file's order."""
     pictures = ByName(images or child(root, "img", "images") or root, IMAGES)
-    for file in files_in(boxes or child(root, "box", "boxes", "gt") or root, {".txt", ".csv"}):
+    files = files_in(boxes or child(root, "box", "boxes", "gt") or root, {".txt", ".csv"})
+    yield LeftOut("images without a box file", max(0, len(pictures.paths) - len(files)))
+    for file in files:
         try:
             image = pictures.find(file.stem, file.stem.removeprefix("gt_"))
             lines = {number: line for number, line in enumerate(read_text(file).split("\n"), start=1) if line.strip()}

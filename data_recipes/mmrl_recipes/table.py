@@ -24,6 +24,7 @@ Field = Literal[
     "answer",
     "completion",
     "verifier",
+    "group",
 ]
 
 
@@ -57,7 +58,7 @@ def table(
         fields = {name.lower() if name.lower() in get_args(Field) else name: value for name, value in fields.items()}
         for field, source in mapping.items():
             cells = row.require(source) if isinstance(source, str) else [row.require(name) for name in source]
-            fields[field] = cells if isinstance(source, str) else [cell for cell in cells if cell not in (None, "")]
+            fields[field] = cells if isinstance(source, str) else _filled(cells)
         fields |= {name: value for name, value in [("task", task), ("question", question)] if value}
         if "answer" in fields:
             fields["answer"] = _answer(fields["answer"], answer_index, decimal)
@@ -65,10 +66,19 @@ def table(
 
     if (path is None) == (dataset is None):
         raise UserError("give either `path` or `dataset`")
+    if path and (subset or split != "train"):
+        raise UserError("`subset` and `split` are for a `dataset`; with `path`, name that split's files")
     if path:
         yield from convert_files(path, media, convert, [*needed, *get_args(Field)])
     else:
         yield from convert_rows(_hub_rows(str(dataset), subset, split), media or Path.cwd(), convert)
+
+
+def _filled(cells: list[Any]) -> list[Any]:
+    filled = [cell for cell in cells if cell not in (None, "")]
+    if filled != cells[: len(filled)]:
+        raise UserError("an empty cell comes before a filled one, which would shift the letters; fill or move it")
+    return filled
 
 
 def _answer(cell: Any, first: int | None, decimal: str | None) -> Any:
@@ -77,7 +87,11 @@ def _answer(cell: Any, first: int | None, decimal: str | None) -> Any:
             raise UserError(f"the answer {cell} is not the number of a choice, counted from {first}")
         return ascii_uppercase[index]
     if decimal and isinstance(cell, str) and re.fullmatch(r"-?[\d.,]+%?", cell):
-        return cell.replace(".", "").replace(",", ".") if decimal == "," and "," in cell else "".join(cell)
+        return (
+            cell.replace(".", "").replace(",", ".")
+            if decimal == "," and re.search(r",|^-?[1-9]\d{0,2}(\.\d{3})+%?$", cell)
+            else "".join(cell)
+        )
     return cell
 
 

@@ -1,13 +1,13 @@
 """verl's Parquet files, and V-Triune's, which add a verifier and its weights to each row."""
 
-import io
 import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from mmrl import Row, Sample, UserError
-from mmrl_recipes._boxes import numbers, stored_shape, tidy
+from mmrl_recipes._boxes import numbers, tidy
+from mmrl_recipes._headers import stored_shape
 from mmrl_recipes._records import convert_files, task_and_answer
 
 
@@ -46,8 +46,7 @@ def verl(
 
 def _in_pixels(answer: Any, sample: Sample) -> Any:
     """V-Triune stores these boxes from 0 to 1000."""
-    image = sample.images[0]
-    size, orientation = stored_shape(io.BytesIO(image) if isinstance(image, bytes) else image)
+    size, orientation = stored_shape(sample.images[0])
     sides = 2 * (size[::-1] if orientation > 4 else size)
 
     def scaled(box: Any) -> list[float]:

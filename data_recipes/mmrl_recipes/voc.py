@@ -38,7 +38,7 @@ def voc(
             by_stem.get(name) or UserError(f"{annotations} has no {name}.xml, which {split} lists") for name in listed
         ]
         yield LeftOut("images of other splits", len(by_stem.keys() - set(listed)))
-    elif all(isinstance(scene, Scene) for scene in chosen):
+    else:
         yield LeftOut("images without an XML file", max(0, len(pictures.paths) - len(files)))
     yield from box_samples(chosen, task, known, classes, absent, points)
 

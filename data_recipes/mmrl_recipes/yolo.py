@@ -6,9 +6,10 @@ from typing import Any, Literal
 
 import yaml
 
-from mmrl import UserError, read_text
-from mmrl_recipes._boxes import BoxTask, Item, Scene, Share, Thing, box_samples, numbers, stored_shape, turned
+from mmrl import LeftOut, UserError, read_text
+from mmrl_recipes._boxes import BoxTask, Item, Scene, Share, Thing, box_samples, numbers, turned
 from mmrl_recipes._folders import IMAGES, child, files_in
+from mmrl_recipes._headers import stored_shape
 
 
 def yolo(
@@ -29,7 +30,12 @@ def yolo(
     images = [image for entry in entries for image in _images(config, str(settings.get("path") or "."), str(entry))]
     if images and not any(_label_file(image).is_file() for image in images):
         raise UserError(f"no image has a label file; the first would be {_label_file(images[0])}")
-    scenes = (_scene(image, names, labels_on) for image in images)
+    labels = set(map(_label_file, images))
+    folders = {file.parent for file in labels if file.is_file()}
+    if not any(entry.lower().endswith(".txt") for entry in map(str, entries)):  # a list of images takes only some
+        stray = {file for folder in folders for file in folder.glob("*.txt") if file.name != "classes.txt"} - labels
+        yield LeftOut("label files without an image", len(stray))
+    scenes = (_scene(image, names, labels_on, "kpt_shape" in settings) for image in images)
     yield from box_samples(scenes, task, list(dict.fromkeys(names.values())), classes, absent, points)
 
 
@@ -63,7 +69,7 @@ def _label_file(image: Path) -> Path:
     return next((each for each in (file, file.with_suffix(".TXT"), image.with_suffix(".txt")) if each.is_file()), file)
 
 
-def _scene(image: Path, names: dict[int, str], labels_on: str) -> Scene | UserError:
+def _scene(image: Path, names: dict[int, str], labels_on: str, has_keypoints: bool) -> Scene | UserError:
     place = file = _label_file(image)
     try:
         stored, orientation = stored_shape(image)
@@ -71,7 +77,7 @@ def _scene(image: Path, names: dict[int, str], labels_on: str) -> Scene | UserEr
         for number, line in enumerate(read_text(file).split("\n") if file.is_file() else [], start=1):
             place = Path(f"{file}, line {number}")
             if line.strip():
-                things.append(_thing(line.split(), names, size))
+                things.append(_thing(line.split()[: 5 if has_keypoints else None], names, size))
     except UserError as error:
         return UserError(f"{place}: {error}")
     scene = Scene(image.stem, image, things, str(file if file.is_file() else image))

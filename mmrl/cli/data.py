@@ -1,7 +1,9 @@
 """`mmrl data`: writes a recipe's rows to a file."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import compress
+from operator import not_
 from pathlib import Path
 from typing import Any
 
@@ -20,29 +22,42 @@ from mmrl.sample import Sample
 def write_recipe(
     name: str, settings: Sequence[str], output: Path, holdout: float, seed: int, plugins: Sequence[str], force: bool
 ) -> None:
+    check_destination(output, force)
     held_output = output.with_stem(f"{output.stem}_eval")
-    for path in [output, held_output][: 1 + bool(holdout)]:
-        check_destination(path, force)
+    if holdout:
+        check_destination(held_output, force)
+    elif held_output.exists():
+        notice(f"Warning: {held_output} is from an earlier split, so {output} may now hold its rows too.")
     check_tasks([str(anchored(each)) if each.endswith(".py") else each for each in plugins], {})
     values: dict[str, Any] = {}
     for setting in settings:
         apply_override(values, setting)
     recipe = resolve_recipe(RecipeConfig.model_validate(values | {"name": name}), name)
-    samples, bad, missing = Spool[Sample](), 0, []
-    for item in run_recipe(recipe, name):
+    samples = _usable(run_recipe(recipe, name), name)
+    if not holdout:
+        print(f"Wrote {write_samples(samples, output):,} rows to {output}.")
+        return
+    spool = Spool[Sample]()
+    for sample in samples:
+        spool.append(sample)
+    held = held_out(spool, holdout, seed)
+    for path, chosen in [(output, map(not_, held)), (held_output, held)]:
+        print(f"Wrote {write_samples(compress(spool, chosen), path):,} rows to {path}.")
+
+
+def _usable(items: Iterable[Sample | UserError], name: str) -> Iterator[Sample]:
+    good, bad, missing = 0, 0, []
+    for item in items:
         if isinstance(item, UserError):
             bad += 1
             notice(f"Skipping {item}")
             continue
-        samples.append(item)
+        good += 1
         media = [*item.images, *(video.source for video in item.videos)]
         missing += [each for each in media if isinstance(each, Path) and not os.path.isfile(each)][:1]
-    if not len(samples):
+        yield item
+    if not good:
         raise UserError(f"recipe {name} gave no usable rows, so nothing was written")
-    held = held_out(samples, holdout, seed) if holdout else [False] * len(samples)
-    for side, path in enumerate([output, held_output][: 1 + bool(holdout)]):
-        count = write_samples((sample for sample, is_held in zip(samples, held, strict=True) if is_held == side), path)
-        print(f"Wrote {count:,} rows to {path}.")
     if bad:
         notice(f"{bad:,} bad row(s) were skipped; each is listed above.")
     if missing:

@@ -22,8 +22,11 @@ def filter_rows(
 ) -> None:
     if band[0] > band[1]:
         raise UserError(f"--min ({band[0]:g}) cannot be above --max ({band[1]:g})")
+    check_destination(output, force)
     everything = output.with_stem(f"{output.stem}_all")
-    for path in filter(None, [output, everything, best]):
+    if best and best.resolve() in (output.resolve(), everything.resolve()):
+        raise UserError(f"--best needs a file of its own, not {best}")
+    for path in filter(None, [everything, best]):
         check_destination(path, force)
     router, bad_rows = Router(config.tasks), BadRows(config.data.max_bad_share)
     sources, _ = open_sources(config.data.model_copy(update={"eval": []}), router)

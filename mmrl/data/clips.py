@@ -35,7 +35,7 @@ def _guarded(function: Callable[..., _Result], video: Video, timeout: float, *ar
     try:
         return worker.call(timeout, function, video, *arguments)
     except (TimeoutError, ChildProcessError) as error:
-        mend = "re-encode or remove it, or raise data.decode_timeout"
+        mend = "re-encode or remove it" + ", or raise data.decode_timeout" * (function is decoder.decode_clip)
         raise UserError(f"cannot read {decoder.name_of(video)}: the decoder {error}; {mend}") from None
     finally:
         _IDLE.put(worker)

@@ -1,10 +1,13 @@
-"""CSV and TSV as spreadsheets save them. Every cell stays text."""
+"""CSV and TSV as spreadsheets save them. A cell stays text, unless it is a JSON list of texts."""
 
 import csv
 import io
+import json
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from mmrl.errors import UserError
 
@@ -17,7 +20,7 @@ class AmbiguousNumber(str):
     """A cell such as `1,234` in a file whose semicolons suggest that commas are decimal points."""
 
 
-def read_delimited(text: str, path: Path, columns: Collection[str]) -> Iterator[tuple[int, dict[str, str], str | None]]:
+def read_delimited(text: str, path: Path, columns: Collection[str]) -> Iterator[tuple[int, dict[str, Any], str | None]]:
     """Each row's line, its cells, and what is wrong with it."""
     start, delimiter = _find_header(text, path, {column.lower() for column in columns})
     reader = csv.reader(islice(io.StringIO(text), start, None), delimiter=delimiter, skipinitialspace=True, strict=True)
@@ -34,11 +37,18 @@ def read_delimited(text: str, path: Path, columns: Collection[str]) -> Iterator[
                 problem = None
                 if any(cells[len(header) :]) or len(cells) < len("\n".join(header).rstrip().split("\n")):
                     problem = f"{len(cells)} cells for {len(header)} columns; quote cells that hold {delimiter!r}"
-                marked = [AmbiguousNumber(cell) if delimiter == ";" and _has_comma(cell) else cell for cell in cells]
+                marked = [_typed(cell, delimiter) for cell in cells]
                 yield line, {name: cell for name, cell in zip(header, marked, strict=False) if name}, problem
             line = start + reader.line_num + 1
     except csv.Error as error:
         raise UserError(f"{path}, line {line}: not valid CSV ({error}); look for an unclosed quote") from None
+
+
+def _typed(cell: str, delimiter: str) -> Any:
+    if cell.startswith('["'):
+        with suppress(ValueError, RecursionError):
+            return json.loads(cell)
+    return AmbiguousNumber(cell) if delimiter == ";" and _has_comma(cell) else cell
 
 
 def _has_comma(cell: str) -> bool:

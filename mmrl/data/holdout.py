@@ -1,13 +1,15 @@
 """Splits rows so that no image or video is on both sides."""
 
 import hashlib
-from collections import Counter
+import io
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from mmrl.errors import UserError
 from mmrl.sample import Sample
+
+_PIECE = 4096
 
 
 def held_out(samples: Iterable[Sample | None], share: float, seed: int) -> list[bool]:
@@ -26,29 +28,45 @@ def held_out(samples: Iterable[Sample | None], share: float, seed: int) -> list[
         roots = sorted(map(root, keys))
         parents |= dict.fromkeys(roots, roots[0]) if roots else {}
         firsts.append(keys[0] if keys else None)
-    families = [key and root(key) for key in firsts]
-    sizes = Counter(filter(None, families))
-    if len(sizes) < 2:
+    families = [key and hashlib.sha256(root(key)).digest() for key in firsts]
+    distinct = sorted(set(filter(None, families)))
+    if len(distinct) < 2:
         raise UserError("holdout: all rows are linked by the media that they share, so they cannot be split")
-    chosen, taken, wanted = set(), 0, max(1, round(share * sizes.total()))
-    for family in sorted(sizes):  # the keys are seeded hashes, so this order is random
-        if abs(taken + sizes[family] - wanted) <= abs(taken - wanted) and taken + sizes[family] < sizes.total():
-            chosen.add(family)
-            taken += sizes[family]
-    chosen = chosen or {min(sorted(sizes), key=sizes.__getitem__)}
+    # A row's side depends on its own media alone, so sources that share images agree. Neither side is left empty.
+    chosen = {distinct[0], *(family for family in distinct[:-1] if int.from_bytes(family) < share * 2**256)}
     return [family in chosen for family in families]
 
 
 def _names(sample: Sample) -> list[bytes]:
     """What ties a row to others: its media, its `group` field, or else its text."""
     media = [*sample.images, *(video.source for video in sample.videos)]
-    names = list(map(_name, media)) + [
-        f"group {sample.extra[key]}".encode() for key in ["group"] if sample.extra.get(key)
+    groups = [
+        value for key, value in sample.extra.items() if key.strip().lower() == "group" and value not in (None, "")
     ]
-    return names or [repr((sample.question, sample.messages)).encode()]
+    names = [*map(_fingerprint, media), *(ascii(f"group {value}").encode() for value in groups)]
+    return names or [ascii((sample.question, sample.messages)).encode()]
 
 
-def _name(media: Any) -> bytes:
+def _fingerprint(media: Any) -> bytes:
+    """By content, so that copies stay together and the split is the same wherever the data lies."""
     if isinstance(media, Path | str):
-        return ascii(Path(media).name).encode()  # not the folder, so that the split is the same wherever the data lies
-    return media if isinstance(media, bytes) else bytes(media.tobytes())
+        return _file_fingerprint(Path(media))
+    return _sampled(io.BytesIO(media if isinstance(media, bytes) else media.tobytes()))
+
+
+def _file_fingerprint(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            return _sampled(file)
+    except OSError:
+        return ascii(path.name).encode()
+
+
+def _sampled(file: BinaryIO) -> bytes:
+    """Its size and four pieces of it, since reading every video whole would take hours."""
+    size = file.seek(0, io.SEEK_END)
+    pieces = [b"%d " % size]
+    for third in range(4):
+        file.seek(max(0, size - _PIECE) * third // 3)
+        pieces.append(file.read(_PIECE))
+    return b"".join(pieces)

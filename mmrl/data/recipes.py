@@ -1,5 +1,6 @@
 """Runs a recipe, and accounts for every row that it does not deliver."""
 
+import gc
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
@@ -14,6 +15,9 @@ from mmrl.sample import LeftOut, Sample
 def run_recipe(recipe: RecipeConfig, name: str) -> Iterator[Sample | UserError]:
     """A UserError that the recipe yields stands for one bad row. One that it raises ends the whole source."""
     left_out, number = Counter[str](), 0
+    # A large annotation file is millions of live objects, which the collector would walk again and again.
+    thresholds = gc.get_threshold()
+    gc.set_threshold(100_000, 50, 1000)
     try:
         for item in RECIPES.get(recipe.name)(**recipe.model_extra or {}):
             if isinstance(item, LeftOut):
@@ -28,5 +32,7 @@ def run_recipe(recipe: RecipeConfig, name: str) -> Iterator[Sample | UserError]:
                 raise UserError(f"it should yield mmrl.Sample objects, not {type(item).__name__}")
     except (ValueError, OSError) as error:
         raise UserError(f"recipe {recipe.name}: {error}") from None
+    finally:
+        gc.set_threshold(*thresholds)
     for reason, count in (+left_out).items():
         notice(f"{name}: left out {count:,} {reason}.")

@@ -8,6 +8,8 @@ from array import array
 from collections.abc import Iterator
 from typing import Generic, TypeVar
 
+from mmrl.errors import UserError
+
 _Item = TypeVar("_Item")
 
 
@@ -20,13 +22,16 @@ class Spool(Generic[_Item]):
         weakref.finalize(self, self._file.close)
 
     def append(self, item: _Item) -> None:
-        self._ends.append(self._ends[-1] + self._file.write(pickle.dumps(item)))
+        try:
+            self._ends.append(self._ends[-1] + self._file.write(pickle.dumps(item)))
+            self._file.flush()
+        except OSError as error:
+            raise UserError(f"cannot copy rows to {tempfile.gettempdir()} ({error.strerror}); set TMPDIR") from None
 
     def __len__(self) -> int:
         return len(self._ends) - 1
 
     def __getitem__(self, index: int) -> _Item:
-        self._file.flush()
         start, end = self._ends[index], self._ends[index + 1]
         item: _Item = pickle.loads(os.pread(self._file.fileno(), end - start, start))
         return item

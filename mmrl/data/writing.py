@@ -5,6 +5,7 @@ import io
 import json
 import os
 from collections.abc import Iterable
+from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -65,8 +66,15 @@ def _store(media: Any, destination: Path, embed: bool) -> Any:
         target.parent.mkdir(exist_ok=True)
         target.write_bytes(media)
         media = target
-    relative = Path(os.path.relpath(media, destination.parent)).as_posix()
+    folder, name = os.path.split(media)
+    relative = _route(os.path.abspath(folder), destination) + name
     return {"path": relative} if embed else relative
+
+
+@lru_cache(maxsize=1024)
+def _route(folder: str, destination: Path) -> str:
+    route = Path(os.path.relpath(folder, destination.parent)).as_posix()
+    return "" if route == "." else f"{route}/"
 
 
 def _json(value: Any) -> str:

@@ -71,7 +71,7 @@ def test_check_gives_statistics_finds_shared_media_and_draws_labels(no_weights):
 @pytest.mark.parametrize("suffix", ["jsonl", "parquet"])
 def test_written_recipes_pass_the_check(name, suffix, no_weights):
     written = run_cli("data", name, "count=5", "-o", f"out/rows.{suffix}", "--holdout", 0.4)
-    assert written.out == f"Wrote 3 rows to out/rows.{suffix}.\nWrote 2 rows to out/rows_eval.{suffix}.\n"
+    assert sum(int(line.split()[1]) for line in written.out.splitlines()) == 5
     Path("out").rename("moved")
     result = run_cli("check", config_with([f"moved/rows.{suffix}"], [f"moved/rows_eval.{suffix}"]))
     assert (result.code, "shared" in result.out) == (0, False), result.out
@@ -110,3 +110,10 @@ def test_filter_keeps_a_band_and_writes_the_best_completions():
     assert [row["id"] for row in read_jsonl("best.jsonl")] == ["easy", "fair"]
     assert all('"reward": 1.0' in line for line in scored) and len(scored) == 2
     assert mmrl.train(config_with(["kept.jsonl"])).steps_done == 2
+
+
+def test_outputs_that_would_clash_are_named():
+    Path("rows_eval.jsonl").touch()
+    assert "from an earlier split" in run_cli("data", "shapes", "count=1", "-o", "rows.jsonl").err
+    assert run_cli("data", "shapes", "-o", ".").code == 2
+    assert "a file of its own" in run_cli("filter", "quickstart", "-o", "a.jsonl", "--best", "a_all.jsonl").err

@@ -43,9 +43,21 @@ def test_holdout_keeps_linked_rows_together():
             for side in (0, 1)
         ]
         assert not sides[0] & sides[1]
-        assert abs(sum(held) - 40) <= 2
+        assert 15 < sum(held) < 70
     with pytest.raises(UserError, match="cannot be split"):
         held_out(samples[:3], 0.5, 0)
+
+
+def test_holdout_goes_by_content_and_not_by_the_other_rows():
+    for number in range(300):
+        Path(f"{number}").mkdir()
+        Path(f"{number}/image.png").write_text(str(number // 2))
+    samples = [Sample(images=[Path(f"{number}/image.png")]) for number in range(300)]
+    held = held_out(samples, 0.3, 0)
+    assert held[::2] == held[1::2] and 0.2 < sum(held) / 300 < 0.4
+    assert held_out(samples[100:] + samples[100:120] * 5, 0.3, 0)[:200] == held[100:]
+    grouped = held_out([Sample(question=str(n), extra={"Group": n % 2}) for n in range(10)], 0.5, 0)
+    assert {*grouped[::2]} != {*grouped[1::2]} and len({*grouped[::2]}) == 1
 
 
 def test_a_held_out_share_is_evaluated_and_never_trained_on():
@@ -55,7 +67,7 @@ def test_a_held_out_share_is_evaluated_and_never_trained_on():
     trained, evaluated = (
         {row["id"] for row in read_jsonl(path)} for path in ["run/rollouts.jsonl", *Path().rglob("predictions.jsonl")]
     )
-    assert (len(trained), len(evaluated), trained & evaluated) == (12, 4, set())
+    assert (len(trained | evaluated), bool(evaluated), trained & evaluated) == (16, True, set())
 
 
 def mixed_rows():

@@ -12,6 +12,7 @@ from PIL import Image, ImageOps
 from helpers import converted, make_config, noise, run_cli
 from mmrl import Trainer
 from mmrl.data.images import load_image
+from mmrl_recipes._headers import stored_shape
 
 # On 200 x 100 images: two dogs and a cat; a dog in a crowd of dogs; nothing.
 SCENES = {
@@ -184,3 +185,31 @@ def test_refcoco_and_its_pickle():
     Path("refs(unc).p").write_bytes(pickle.dumps([Runs()]))
     result = run_cli("data", "refcoco", "refs=refs(unc).p", "-o", "never.jsonl")
     assert (result.code, "only plain data" in result.err, Path("made").exists()) == (2, True, False)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"progressive": True}, {"icc_profile": b"x" * 9000}, {"comment": "hi"}],
+    ids=lambda each: str(list(each)),
+)
+def test_the_quick_look_at_a_jpeg_agrees_with_pillow(options):
+    noise(333, 77).save("a.jpg", **options)
+    assert stored_shape(Path("a.jpg")) == (Image.open("a.jpg").size, 1)
+
+
+def test_masks_of_any_form_are_passed_over():
+    expected = converted(*write_coco())[0]
+    data = json.loads(Path("instances.json").read_bytes())
+    masks = [[[1.5, 2e-3], [3, 4]], [], {"counts": "a]b[", "size": [1, 2]}, {"counts": [1, 2]}]
+    data["annotations"] = [{"segmentation": mask} | each for mask, each in zip(masks, data["annotations"], strict=True)]
+    for indent in None, 2:
+        Path("instances.json").write_text(json.dumps(data, indent=indent))
+        assert converted("coco", "annotations=instances.json")[0] == expected
+
+
+def test_yolo_keypoints_and_labels_without_an_image():
+    recipe = write_yolo({"a": SCENES["b"], "gone": SCENES["b"]})
+    Path("data.yaml").write_text("train: images\nnames: [cat, dog]\nkpt_shape: [2, 2]")
+    Path("labels/a.txt").write_text("0 0.5 0.5 0.2 0.2 0.1 0.1 0.9 0.9")
+    rows, said = converted(*recipe)
+    assert (rows[0]["answer"][0]["box"], "left out 1 label files without an image" in said) == ([80, 40, 120, 60], True)

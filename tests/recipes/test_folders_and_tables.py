@@ -203,3 +203,18 @@ def test_moment_retrieval():
     rows, _ = converted("qvhighlights", f"path={write_rows('in.jsonl', [record])}", "media=v")
     assert columns(rows, "videos", "answer") == [(["v/x_60.0_210.0.mp4"], [[2, 8], [20, 30]])]
     assert_usable(rows)
+
+
+def test_several_splits_in_one_folder_are_not_mixed():
+    make({f"d/{split}-0.jsonl": json.dumps({"problem": "?", "answer": split}) for split in ["train", "test"]})
+    make({f"c/{split}/cat/a.png": None for split in ["train", "val"]})
+    for recipe in ("easyr1", "path=d"), ("class_folders", "root=c"):
+        assert "several splits" in run_cli("data", *recipe, "-o", "never.jsonl").err
+    assert columns(converted("easyr1", "path=d/train-*")[0], "answer") == [("train",)]
+
+
+def test_cells_that_could_be_misread():
+    make({"t.csv": 'a;b;c;answer\nx;y;;"[""cat"", ""kitten""]"\nx;;z;C\nx;y;z;1.234\nx;y;z;0.125\n'})
+    rows, said = converted("table", "path=t.csv", "columns.choices=[a, b, c]", "decimal=','")
+    assert [row["answer"] for row in rows] == [["cat", "kitten"], "1234", "0.125"]
+    assert "line 3: an empty cell" in said
