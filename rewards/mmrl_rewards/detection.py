@@ -14,7 +14,7 @@ from mmrl_rewards.regions import Region
 from mmrl_rewards.text import class_name
 
 Array = NDArray[np.float64]
-_COCO_THRESHOLDS = np.linspace(0.5, 0.95, 10)
+_COCO_THRESHOLDS = [level / 100 for level in range(50, 100, 5)]
 _ROUNDING = 1e-12
 
 
@@ -78,21 +78,28 @@ class Detections:
         counts = self.match(threshold)
         if not counts.true or not counts.predicted:
             return counts.f1()
-        levels = np.maximum(_COCO_THRESHOLDS, threshold) - _ROUNDING
-        admitted = self._overlaps >= levels[:, None, None]
-        matched = admitted.sum(2) > 0  # which is the assignment, at the levels where no two pairs compete
-        for level in np.flatnonzero((admitted.sum(1) > 1).any(1) | (admitted.sum(2) > 1).any(1)):
-            matched[level] = False
-            matched[level, list(_assign(admitted[level].astype(float)))] = True
-        names = sorted({*self._labels, *self._true_labels})
-        membership = np.array([[label == name for name in names] for label in self._labels], float)
-        objects = np.array([self._true_labels.count(name) for name in names])
-        hits, boxes = (
-            matched @ membership,
-            ((matched | ~np.array(self._in_crowd)) + np.array(self._copies)) @ membership,
+        rows, columns = (each.tolist() for each in self._overlaps.nonzero())
+        pairs = sorted(zip(self._overlaps[rows, columns].tolist(), rows, columns, strict=True))
+        # Levels that admit the same pairs have the same AP.
+        starts = Counter(bisect_left(pairs, (max(level, threshold) - _ROUNDING,)) for level in _COCO_THRESHOLDS)
+        total = sum(levels * self._precision(pairs[start:]) for start, levels in starts.items())
+        return min(1.0, counts.true / counts.predicted) * total / len(_COCO_THRESHOLDS)
+
+    def _precision(self, pairs: list[tuple[float, int, int]]) -> float:
+        """The mean over classes of AP at 101 recall points, where only these pairs may match."""
+        matched = {row for _, row, _ in pairs}
+        if not len(pairs) == len(matched) == len({column for _, _, column in pairs}):  # some compete
+            admitted = np.zeros_like(self._overlaps)
+            admitted[[row for _, row, _ in pairs], [column for _, _, column in pairs]] = 1
+            matched = set(_assign(admitted))
+        hits, boxes = dict.fromkeys(self._labels, 0), dict.fromkeys(self._labels, 0)
+        for row, label in enumerate(self._labels):
+            hits[label] += row in matched
+            boxes[label] += self._copies[row] + (row in matched or not self._in_crowd[row])
+        values = (
+            n / boxes[name] * (100 * n // self._true_labels.count(name) + 1) / 101 for name, n in hits.items() if n
         )
-        precisions = hits / np.maximum(boxes, 1) * (100 * hits // np.maximum(objects, 1) + 1) / 101
-        return min(1.0, counts.true / counts.predicted) * float(precisions[boxes + objects > 0].mean())
+        return sum(values) / len({*self._true_labels, *(name for name, count in boxes.items() if count)})
 
 
 def match_points(predicted: Sequence[Sequence[float]], true: Sequence[Sequence[float]], radius: float) -> Matching:
