@@ -98,3 +98,8 @@ class LeftOut:
 
     reason: str  # follows a number, as in "images without a text file"
     count: int = 1
+
+
+def media_of(sample: Sample) -> list[Any]:
+    """The images, then the files or bytes of the videos."""
+    return [*sample.images, *(video.source for video in sample.videos)]

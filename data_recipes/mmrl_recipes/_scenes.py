@@ -65,7 +65,6 @@ def paint(shapes: list[Shape], size: int) -> Image.Image:
 
 
 def png(image: Image.Image) -> bytes:
-    """A few kilobytes, so that a whole data set fits in memory."""
     file = io.BytesIO()
     image.save(file, "PNG", compress_level=3)
     return file.getvalue()

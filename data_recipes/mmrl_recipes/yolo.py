@@ -28,14 +28,14 @@ def yolo(
         raise UserError(f"{config} has no split {split!r}")
     entries = settings[split] if isinstance(settings[split], list) else [settings[split]]
     images = [image for entry in entries for image in _images(config, str(settings.get("path") or "."), str(entry))]
-    if images and not any(_label_file(image).is_file() for image in images):
-        raise UserError(f"no image has a label file; the first would be {_label_file(images[0])}")
-    labels = set(map(_label_file, images))
-    folders = {file.parent for file in labels if file.is_file()}
+    labels = {image: _label_file(image) for image in images}
+    folders = {file.parent for file in labels.values() if file.is_file()}
+    if images and not folders:
+        raise UserError(f"no image has a label file; the first would be {labels[images[0]]}")
     if not any(entry.lower().endswith(".txt") for entry in map(str, entries)):  # a list of images takes only some
-        stray = {file for folder in folders for file in folder.glob("*.txt") if file.name != "classes.txt"} - labels
-        yield LeftOut("label files without an image", len(stray))
-    scenes = (_scene(image, names, labels_on, "kpt_shape" in settings) for image in images)
+        found = {file for folder in folders for file in folder.glob("*.txt") if file.name != "classes.txt"}
+        yield LeftOut("label files without an image", len(found.difference(labels.values())))
+    scenes = (_scene(image, labels[image], names, labels_on, "kpt_shape" in settings) for image in images)
     yield from box_samples(scenes, task, list(dict.fromkeys(names.values())), classes, absent, points)
 
 
@@ -69,8 +69,8 @@ def _label_file(image: Path) -> Path:
     return next((each for each in (file, file.with_suffix(".TXT"), image.with_suffix(".txt")) if each.is_file()), file)
 
 
-def _scene(image: Path, names: dict[int, str], labels_on: str, has_keypoints: bool) -> Scene | UserError:
-    place = file = _label_file(image)
+def _scene(image: Path, file: Path, names: dict[int, str], labels_on: str, has_keypoints: bool) -> Scene | UserError:
+    place = file
     try:
         stored, orientation = stored_shape(image)
         size, things = stored[::-1] if orientation > 4 and labels_on == "upright" else stored, []

@@ -18,6 +18,7 @@ from mmrl.group import Completion, Group
 from mmrl.models.loading import load_family
 from mmrl.reporting.console import printable
 from mmrl.reporting.contact_sheet import card, save_sheet
+from mmrl.sample import media_of
 from mmrl.scoring.scorer import Scorer
 from mmrl.training.feed import sweep
 from mmrl.training.posing import Posed, prompt_limit
@@ -78,7 +79,7 @@ class Checker:
             if target is not None:
                 findings.target_tokens.append(len(self._family.tokenizer.encode(target, add_special_tokens=False)))
             original = source.sample(index)
-            for media in [*original.images, *(video.source for video in original.videos)]:
+            for media in media_of(original):
                 self._media[side].setdefault(_digest(media), original.origin)
             if index % stride == 0 and index // stride < _CARDS_PER_SOURCE:
                 self._cards.append(self._card(f"{side}: {source.name}", posed, target))

@@ -8,15 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from mmrl.config.loading import apply_override, check_tasks, resolve_recipe
-from mmrl.config.schema import RecipeConfig
-from mmrl.config.validation import anchored
+from mmrl.config.schema import RecipeConfig, as_plugin
 from mmrl.data.holdout import held_out
 from mmrl.data.recipes import run_recipe
 from mmrl.data.spool import Spool
 from mmrl.data.writing import check_destination, write_samples
 from mmrl.errors import UserError
 from mmrl.reporting.console import notice
-from mmrl.sample import Sample
+from mmrl.sample import Sample, media_of
 
 
 def write_recipe(
@@ -28,7 +27,7 @@ def write_recipe(
         check_destination(held_output, force)
     elif held_output.exists():
         notice(f"Warning: {held_output} is from an earlier split, so {output} may now hold its rows too.")
-    check_tasks([str(anchored(each)) if each.endswith(".py") else each for each in plugins], {})
+    check_tasks(list(map(as_plugin, plugins)), {})
     values: dict[str, Any] = {}
     for setting in settings:
         apply_override(values, setting)
@@ -53,8 +52,7 @@ def _usable(items: Iterable[Sample | UserError], name: str) -> Iterator[Sample]:
             notice(f"Skipping {item}")
             continue
         good += 1
-        media = [*item.images, *(video.source for video in item.videos)]
-        missing += [each for each in media if isinstance(each, Path) and not os.path.isfile(each)][:1]
+        missing += [each for each in media_of(item) if isinstance(each, Path) and not os.path.isfile(each)][:1]
         yield item
     if not good:
         raise UserError(f"recipe {name} gave no usable rows, so nothing was written")

@@ -195,7 +195,7 @@ class TrainConfig(Section):
     }
 
 
-def _as_plugin(plugin: Any) -> Any:
+def as_plugin(plugin: Any) -> Any:
     return str(anchored(plugin)) if str(plugin).endswith(".py") else plugin
 
 
@@ -207,7 +207,7 @@ class Config(Section):
     rollout: RolloutConfig = Field(default_factory=RolloutConfig)
     algorithm: AlgorithmConfig = Field(default_factory=AlgorithmConfig)
     train: TrainConfig = Field(default_factory=TrainConfig)
-    plugins: list[Annotated[str, BeforeValidator(_as_plugin)]] = Field(default_factory=list)
+    plugins: list[Annotated[str, BeforeValidator(as_plugin)]] = Field(default_factory=list)
     output: AnchoredPath | None = None  # `runs/` and the config's name
 
     @model_validator(mode="before")

@@ -10,10 +10,6 @@ from mmrl.reporting.console import notice
 _FIRST_LOOK = 200  # rows of each source; also the fewest over which a share is judged
 
 
-class TooManyBadRows(UserError):
-    pass
-
-
 class BadRows:
     def __init__(self, largest_share: float) -> None:
         self._largest_share = largest_share
@@ -37,7 +33,7 @@ class BadRows:
         seen = min(len(source), _FIRST_LOOK + tried)
         # One bad row is a large share of a tiny source, but no sign of a general mistake.
         if len(bad) == len(source) or len(bad) > max(self._largest_share > 0, self._largest_share * seen):
-            raise TooManyBadRows(
+            raise UserError(
                 f"{error}\n{len(bad)} of {seen} rows of {source.name} cannot be used, which is over data.max_bad_share "
                 f"({self._largest_share:g}). `mmrl check` lists them all; mend them and run the command again."
             )

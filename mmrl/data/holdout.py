@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from mmrl.errors import UserError
-from mmrl.sample import Sample
+from mmrl.sample import Sample, media_of
 
 _PIECE = 4096
 
@@ -39,11 +39,10 @@ def held_out(samples: Iterable[Sample | None], share: float, seed: int) -> list[
 
 def _names(sample: Sample) -> list[bytes]:
     """What ties a row to others: its media, its `group` field, or else its text."""
-    media = [*sample.images, *(video.source for video in sample.videos)]
     groups = [
         value for key, value in sample.extra.items() if key.strip().lower() == "group" and value not in (None, "")
     ]
-    names = [*map(_fingerprint, media), *(ascii(f"group {value}").encode() for value in groups)]
+    names = [*map(_fingerprint, media_of(sample)), *(ascii(f"group {value}").encode() for value in groups)]
     return names or [ascii((sample.question, sample.messages)).encode()]
 
 

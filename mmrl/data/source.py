@@ -15,7 +15,7 @@ from mmrl.data.routing import Problem, Router
 from mmrl.data.rows import ALIASES, row_to_sample
 from mmrl.data.spool import Spool
 from mmrl.errors import UserError, located
-from mmrl.sample import IMAGE_MARKER, VIDEO_MARKER, Sample
+from mmrl.sample import IMAGE_MARKER, VIDEO_MARKER, Sample, media_of
 
 
 class Source:
@@ -96,7 +96,7 @@ def check_media(sample: Sample) -> None:
     text = "".join([message.content for message in sample.messages] or [sample.question])
     for marker, media in [(IMAGE_MARKER, sample.images), (VIDEO_MARKER, sample.videos)]:
         check_markers(text.count(marker), marker, len(media))
-    for source in [*sample.images, *(video.source for video in sample.videos)]:
+    for source in media_of(sample):
         if isinstance(source, Path | str) and not os.path.isfile(source):
             raise UserError(f"there is no file {source}; paths count from the folder of the file that holds the row")
 

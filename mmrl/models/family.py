@@ -5,7 +5,7 @@ import math
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -85,7 +85,7 @@ class Family:
         frames = [frame(image.size, self.limits.max_pixels) for image in images]
         for clip in clips:
             still = frame(clip.frames[0].size, self.limits.video.max_pixels)
-            frames.append(Frame(still.size, still.model_size, still.normalised, clip.times, clip.duration))
+            frames.append(replace(still, times=clip.times, duration=clip.duration))
         return frames
 
     def encode(

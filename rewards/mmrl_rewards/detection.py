@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from mmrl_rewards.geometry import ROUNDING
 from mmrl_rewards.regions import Region
 from mmrl_rewards.text import class_name
 
 Array = NDArray[np.float64]
 _COCO_THRESHOLDS = [level / 100 for level in range(50, 100, 5)]
-_ROUNDING = 1e-12
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class Detections:
     def match(self, threshold: float = 0.0) -> Matching:
         """The assignment with the largest total IoU, among pairs that reach the threshold."""
         if threshold not in self._matchings:
-            pairs = _assign(self._overlaps * (self._overlaps >= threshold - _ROUNDING) if threshold else self._overlaps)
+            pairs = _assign(self._overlaps * (self._overlaps >= threshold - ROUNDING) if threshold else self._overlaps)
             excused = sum(inside and row not in pairs for row, inside in enumerate(self._in_crowd))
             counts = len(self._labels) + sum(self._copies) - excused, len(self._true_labels)
             self._matchings[threshold] = Matching(sorted(pairs.values()), *counts)
@@ -81,7 +81,7 @@ class Detections:
         rows, columns = (each.tolist() for each in self._overlaps.nonzero())
         pairs = sorted(zip(self._overlaps[rows, columns].tolist(), rows, columns, strict=True))
         # Levels that admit the same pairs have the same AP.
-        starts = Counter(bisect_left(pairs, (max(level, threshold) - _ROUNDING,)) for level in _COCO_THRESHOLDS)
+        starts = Counter(bisect_left(pairs, (max(level, threshold) - ROUNDING,)) for level in _COCO_THRESHOLDS)
         total = sum(levels * self._precision(pairs[start:]) for start, levels in starts.items())
         return min(1.0, counts.true / counts.predicted) * total / len(_COCO_THRESHOLDS)
 

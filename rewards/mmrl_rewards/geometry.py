@@ -5,6 +5,7 @@ from typing import Literal
 
 Threshold = float | Mapping[float, float] | Literal["dynamic"] | None
 DYNAMIC_THRESHOLD = {0.10: 0.85, 0.25: 0.95, 1.0: 0.99}  # V-Triune's
+ROUNDING = 1e-12  # an overlap this close below a threshold has reached it
 
 
 def box_iou(first: Sequence[float], second: Sequence[float]) -> float:
@@ -49,4 +50,4 @@ def threshold_at(threshold: Threshold, progress: float) -> float:
 
 def above(overlap: float, threshold: float) -> float:
     """The overlap if it reaches the threshold, else 0."""
-    return overlap if overlap >= threshold - 1e-12 else 0.0
+    return overlap if overlap >= threshold - ROUNDING else 0.0

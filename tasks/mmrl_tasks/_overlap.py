@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from pydantic import PlainValidator
 
 from mmrl import Context, Task
-from mmrl_rewards.geometry import Threshold, threshold_at
+from mmrl_rewards.geometry import ROUNDING, Threshold, threshold_at
 from mmrl_rewards.literals import as_number
 
 
@@ -37,4 +37,4 @@ def current_threshold(context: Context) -> float:
 
 
 def overlap_parts(overlap: float, name: str, levels: Iterable[float]) -> dict[str, float]:
-    return {"iou": overlap} | {f"{name}@{level}": float(overlap >= level - 1e-12) for level in levels}
+    return {"iou": overlap} | {f"{name}@{level}": float(overlap >= level - ROUNDING) for level in levels}

@@ -52,11 +52,12 @@ class GuiAction(Task):
         )
 
     def target(self, sample: Sample, context: Context) -> str:
-        action: dict[str, Any] = {"action": label_of(sample)["action"]}
-        if label_of(sample).get("box") is not None:
-            action["point"] = centre(frame_of(context, len(sample.images)).label(as_box(label_of(sample)["box"])))
-        if label_of(sample).get("text") is not None:
-            action["text"] = str(label_of(sample)["text"])
+        label = label_of(sample)
+        action: dict[str, Any] = {"action": label["action"]}
+        if label.get("box") is not None:
+            action["point"] = centre(frame_of(context, len(sample.images)).label(as_box(label["box"])))
+        if label.get("text") is not None:
+            action["text"] = str(label["text"])
         return json.dumps(action, ensure_ascii=False)
 
     def verify(self, answer: str, sample: Sample, context: Context) -> Score:
