@@ -1,12 +1,21 @@
 """Errors that the user can mend."""
 
 import difflib
+import signal
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 
 class UserError(ValueError):
     """A mistake in a config, a row or a plugin. The message names the place and the mend."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C or SIGTERM, at a moment when the run can be saved."""
+
+    def __init__(self, number: int) -> None:
+        super().__init__(f"Stopped by {signal.Signals(number).name}. Run the same command again to go on.")
+        self.signal = number
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
@@ -23,3 +32,9 @@ def located(place: str) -> Iterator[None]:
         yield
     except UserError as error:
         raise UserError(f"{place}: {error}") from error.__cause__
+
+
+def exit_status(error: BaseException) -> int:
+    if isinstance(error, KeyboardInterrupt):
+        return 128 + (error.signal if isinstance(error, Interrupted) else signal.SIGINT)
+    return 2 if isinstance(error, UserError) else 1

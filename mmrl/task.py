@@ -84,6 +84,13 @@ class Task:
         """A picture of the answer beside the label."""
         return None
 
+    def state(self) -> Any:
+        """What the task has learned so far, such as a curriculum's level, as JSON values. Checkpoints hold it."""
+        return None
+
+    def restore(self, state: Any) -> None:
+        """Takes back what `state` gave, when a run resumes or a step is dropped."""
+
 
 def _with_common_options(own: Any) -> type[BaseModel]:
     """Lets `Options` be a plain class, a dataclass or any pydantic model."""

@@ -78,7 +78,8 @@ def _kill(process: subprocess.Popen[bytes], connection: Connection) -> None:
 
 
 def serve(descriptor: int) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the trainer's to handle
+    for number in signal.SIGINT, signal.SIGTERM:  # they are the trainer's to handle
+        signal.signal(number, signal.SIG_IGN)
     connection = Connection(descriptor)
     while True:
         try:

@@ -7,10 +7,12 @@ import torch
 from helpers import noise
 from mmrl import Message
 from mmrl.data.video import Clip
+from mmrl.distributed.cluster import Cluster
 from mmrl.models.loading import load_family, load_weights
 from mmrl.models.policy import Policy
 from mmrl.models.trainable import choose_trainable
 from mmrl.rollout.sampling import Sampled, Sampling
+from mmrl.training.gradient import GradientPass
 from mmrl.training.packing import Rollout
 from mmrl_kernels.reference import relative_error
 
@@ -43,7 +45,11 @@ def make_policy(config):
 
 
 def sampling(policy, size=4, longest=6, shortest=0, temperature=1.0, seed=0):
-    return Sampling(size, longest, shortest, temperature, torch.Generator(policy.device).manual_seed(seed))
+    return Sampling(size, longest, shortest, temperature, range(1000 * seed, 1000 * seed + 1000))
+
+
+def accumulate_gradient(policy, rollouts, config, foreign_sampler=False):
+    return GradientPass(policy, config, Cluster(), foreign_sampler).run(rollouts, policy.model.zero_grad)
 
 
 def nudge(policy, size=0.02):
@@ -52,6 +58,7 @@ def nudge(policy, size=0.02):
     with torch.no_grad():
         for weight in policy.trainable().values():
             weight += size * torch.randn(weight.shape, generator=generator).to(weight)
+    policy.version += 1
 
 
 def stock_models(policy, config):

@@ -64,16 +64,20 @@ class Checker:
     def _check_source(self, side: str, source: Source) -> _Findings:
         findings = _Findings()
 
-        def report(_: Source, index: int, error: UserError, tried: int) -> None:
+        def report(problem: str) -> None:
             findings.bad += 1
-            _say(str(error))
+            _say(problem)
 
-        stride = max(1, min(len(source), self._limit or len(source)) // _CARDS_PER_SOURCE)
-        for index, posed in sweep(source, self._family, self._config, report, training=True, limit=self._limit):
+        rows = range(min(len(source), self._limit or len(source)))
+        stride = max(1, len(rows) // _CARDS_PER_SOURCE)
+        for index, posed in sweep(source, rows, self._family, self._config, training=True):
+            if isinstance(posed, UserError):
+                report(str(posed))
+                continue
             try:
                 target = self._checked_target(posed)
             except UserError as error:
-                report(source, index, UserError(f"{posed.sample.origin}: {error}"), index)
+                report(f"{posed.sample.origin}: {error}")
                 continue
             findings.prompt_tokens.append(len(posed.prompt))
             if target is not None:

@@ -11,6 +11,7 @@ from mmrl.data.routing import Router
 from mmrl.data.source import open_sources
 from mmrl.data.spool import Spool
 from mmrl.data.writing import check_destination, write_samples
+from mmrl.distributed.cluster import Cluster
 from mmrl.errors import UserError
 from mmrl.reporting.metrics import is_right
 from mmrl.sample import Sample
@@ -31,10 +32,11 @@ def filter_rows(
     router, bad_rows = Router(config.tasks), BadRows(config.data.max_bad_share)
     sources, _ = open_sources(config.data.model_copy(update={"eval": []}), router)
     bad_rows.look_over(sources)
-    actor, _ = current_actor(config, router)
+    actor, _ = current_actor(config, router, Cluster())
     rated, solved, rates = Spool[Sample](), Spool[Sample](), []
     for source in sources:
-        for index, group in predictions(actor, source, bad_rows, samples or config.rollout.group_size):
+        batches = predictions(actor, source, bad_rows, samples or config.rollout.group_size)
+        for index, group in (pair for batch in batches for pair in batch.items()):
             right = [completion for completion in group.completions if is_right(completion, group)]
             rates.append(len(right) / len(group.completions))
             row = source.sample(index)

@@ -3,15 +3,20 @@
 import io
 import json
 import sys
-from contextlib import redirect_stdout
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
+from urllib.parse import urlsplit
 
 import typer
 
 from mmrl.config.loading import load_config
-from mmrl.errors import UserError
+from mmrl.config.schema import Config
+from mmrl.distributed.environment import is_loopback, placement
+from mmrl.distributed.launch import spread
+from mmrl.errors import Interrupted, UserError, exit_status
 from mmrl.reporting.console import notice, printable
 
 app = typer.Typer(
@@ -28,11 +33,12 @@ Force = Annotated[bool, typer.Option("--force", help="Replace files that exist."
 
 @app.command()
 def train(config: ConfigArgument, overrides: Overrides = None) -> None:
-    """Train a model. Run it again to resume."""
+    """Train a model, on every GPU of this machine. Run it again to resume."""
     settings = load_config(config, overrides or [])
-    from mmrl.training.trainer import train
+    with _on_every_gpu(settings):
+        from mmrl.training.trainer import train
 
-    train(settings)
+        train(settings)
 
 
 @app.command("eval")
@@ -45,13 +51,55 @@ def evaluate(
 ) -> None:
     """Evaluate the run's latest checkpoint, or the model itself if there is none."""
     settings = load_config(config, overrides or [])
-    from mmrl.reporting.evaluation_metrics import as_table
-    from mmrl.reporting.run_folder import finite
-    from mmrl.training.evaluation import evaluate
+    with _on_every_gpu(settings):
+        from mmrl.reporting.evaluation_metrics import as_table
+        from mmrl.reporting.run_folder import finite
+        from mmrl.training.evaluation import evaluate
 
-    with redirect_stdout(sys.stderr):  # whatever a plugin prints must not spoil the result
-        metrics = evaluate(settings, pass_at or [], samples)
-    print(json.dumps(finite(metrics)) if as_json else printable(as_table(metrics)))
+        with redirect_stdout(sys.stderr):  # whatever a plugin prints must not spoil the result
+            metrics = evaluate(settings, pass_at or [], samples)
+        if placement().rank == 0:
+            print(json.dumps(finite(metrics)) if as_json else printable(as_table(metrics)))
+
+
+@app.command()
+def serve(
+    config: ConfigArgument,
+    overrides: Overrides = None,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int | None, typer.Option(min=0, max=65535, help="By default rollout.server.url's.")] = None,
+    processes: Annotated[int | None, typer.Option(min=1, help="By default one for each GPU.")] = None,
+) -> None:
+    """Run vLLM on this machine's GPUs, for a trainer that has `rollout.backend: server`."""
+    settings = load_config(config, overrides or [])
+    spread(processes, loopback=is_loopback(host))
+    from mmrl.distributed.cluster import failing_together
+    from mmrl.rollout.server import Server
+
+    with failing_together():
+        Server(settings, host, urlsplit(settings.rollout.server.url).port or 0 if port is None else port).run()
+
+
+class Precision(StrEnum):
+    float32 = "float32"
+    bfloat16 = "bfloat16"
+
+
+@app.command()
+def export(
+    run: Annotated[Path, typer.Argument(help="A run folder.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The folder to write.")],
+    step: Annotated[str, typer.Option(help="A checkpoint's step, `last` or `best`.")] = "last",
+    adapter: Annotated[
+        bool, typer.Option("--adapter", help="Write a LoRA run's adapter, not the merged model.")
+    ] = False,
+    dtype: Annotated[Precision | None, typer.Option(help="By default the one that the run computed in.")] = None,
+    force: Annotated[bool, typer.Option("--force", help="Replace an earlier export.")] = False,
+) -> None:
+    """Write a plain transformers model, with its processor and a model card."""
+    from mmrl.cli.export import export_run
+
+    export_run(run, output, step, adapter, dtype, force)
 
 
 class Coordinates(StrEnum):
@@ -135,6 +183,21 @@ def doctor() -> None:
 
     for topic, finding in diagnose():
         print(f"{topic:<13}{printable(finding)}")
+
+
+@contextmanager
+def _on_every_gpu(config: Config) -> Iterator[None]:
+    spread(config.distributed.processes, loopback=not config.rollout.server.reaches_out)
+    from mmrl.distributed.cluster import failing_together
+
+    with failing_together():
+        try:
+            yield
+        except Interrupted as stop:
+            if placement().size > 1:
+                raise
+            notice(str(stop))
+            raise typer.Exit(exit_status(stop)) from None
 
 
 def main() -> None:

@@ -3,6 +3,7 @@
 import importlib.util
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
 
 from pydantic import (
     BeforeValidator,
@@ -17,6 +18,7 @@ from pydantic import (
 )
 
 from mmrl.config.validation import AnchoredPath, Section, anchored
+from mmrl.distributed.environment import is_loopback
 
 _SMALLEST_IMAGE = 64 * 64  # one token in every family
 
@@ -131,13 +133,50 @@ class DataConfig(Section):
 _WHOLE_DISTRIBUTION = "mmrl samples from the distribution that it trains, uncut; lower `temperature` instead"
 
 
+class VllmConfig(Section):
+    tensor_parallel: PositiveInt = 1
+    gpu_memory: float | None = Field(default=None, gt=0, lt=1)  # a share: 0.4 beside the trainer, 0.85 in a server
+    sleep: bool = True
+    options: dict[str, Any] = Field(default_factory=dict)  # further arguments of vllm.LLM
+
+    _advice = {
+        "gpu_memory_utilization": "did you mean 'gpu_memory'?",
+        "tensor_parallel_size": "did you mean 'tensor_parallel'?",
+    }
+
+
+class ServerConfig(Section):
+    url: str = "http://127.0.0.1:8765"
+    timeout: PositiveFloat = 1800.0  # seconds for one rollout or one weight update
+    retries: NonNegativeInt = 2
+    weights: Literal["http", "broadcast"] = "http"
+    overlap: bool = False
+
+    @field_validator("url")
+    @classmethod
+    def _name_a_host_and_a_port(cls, url: str) -> str:
+        parts = urlsplit(url)
+        if parts.scheme != "http" or not parts.hostname or not parts.port or parts.path.strip("/"):
+            raise ValueError("should be http://HOST:PORT, where `mmrl serve` listens")
+        return url
+
+    @property
+    def reaches_out(self) -> bool:
+        """Whether gloo or NCCL must talk to another machine."""
+        return self.weights == "broadcast" and not is_loopback(urlsplit(self.url).hostname or "")
+
+
 class RolloutConfig(Section):
-    backend: Literal["auto", "builtin"] = "auto"
+    backend: Literal["auto", "builtin", "vllm", "server"] = "auto"
     group_size: int = 8
     max_new_tokens: PositiveInt = 256
     min_new_tokens: NonNegativeInt = 0
     temperature: float = 1.0
     batch_size: PositiveInt = 256  # completions decoded together; a group is never split
+    importance_cap: float | None = Field(default=2.0, ge=1)  # on trainer / vLLM probability; null for no weights
+    max_logprob_gap: PositiveFloat = 0.5  # rounding in bf16 gives under 0.1, wrong positions or weights several
+    vllm: VllmConfig = Field(default_factory=VllmConfig)
+    server: ServerConfig = Field(default_factory=ServerConfig)
 
     _advice = {
         **dict.fromkeys(["top_p", "top_k", "min_p", "repetition_penalty"], _WHOLE_DISTRIBUTION),
@@ -164,6 +203,12 @@ class RolloutConfig(Section):
             raise ValueError(f"min_new_tokens cannot be above max_new_tokens ({self.max_new_tokens})")
         return self
 
+    @model_validator(mode="after")
+    def _overlap_only_with_a_server(self) -> Self:
+        if self.server.overlap and self.backend != "server":
+            raise ValueError("server.overlap needs `backend: server`, since the rollout must have GPUs of its own")
+        return self
+
 
 class AlgorithmConfig(Section):
     name: Literal["grpo"] = "grpo"
@@ -183,6 +228,9 @@ class TrainConfig(Section):
     seed: int = Field(default=0, ge=0, lt=2**63)
     eval_every: NonNegativeInt = 0  # 0: only before the first step and after the last
     save_every: NonNegativeInt = 50  # 0: only after the last step
+    keep_last: PositiveInt = 2
+    keep_best: NonNegativeInt = 0
+    best_metric: str = Field(default="eval/accuracy", min_length=1)  # with a minus in front if less is better
     micro_batch_tokens: PositiveInt = 4096
     gradient_checkpointing: bool = False
     feature_cache_mb: NonNegativeInt = 1024
@@ -193,6 +241,16 @@ class TrainConfig(Section):
         "gradient_accumulation_steps": "a step is split to fit `micro_batch_tokens` by itself",
         **{key: f"did you mean 'rollout.{key}'?" for key in ("group_size", "temperature", "max_new_tokens")},
     }
+
+
+class DistributedConfig(Section):
+    processes: PositiveInt | None = None  # on this machine; one for each GPU
+    zero: Literal["auto", 0, 1, 2, 3] = "auto"
+    offload_optimizer: bool = False
+    deepspeed: AnchoredPath | None = None  # a DeepSpeed JSON file
+    timeout: PositiveFloat = 3600.0  # seconds that a rank waits for another that is alive
+
+    _advice = dict.fromkeys(["stage", "zero_stage"], "did you mean 'zero'?")
 
 
 def as_plugin(plugin: Any) -> Any:
@@ -207,6 +265,7 @@ class Config(Section):
     rollout: RolloutConfig = Field(default_factory=RolloutConfig)
     algorithm: AlgorithmConfig = Field(default_factory=AlgorithmConfig)
     train: TrainConfig = Field(default_factory=TrainConfig)
+    distributed: DistributedConfig = Field(default_factory=DistributedConfig)
     plugins: list[Annotated[str, BeforeValidator(as_plugin)]] = Field(default_factory=list)
     output: AnchoredPath | None = None  # `runs/` and the config's name
 

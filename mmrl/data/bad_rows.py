@@ -14,6 +14,8 @@ class BadRows:
     def __init__(self, largest_share: float) -> None:
         self._largest_share = largest_share
         self._bad: dict[Source, set[int]] = defaultdict(set)
+        # From before a resume. They may have been mended since, so they count in the metrics but stop nothing.
+        self.earlier: dict[Source, set[int]] = {}
 
     def look_over(self, sources: Iterable[Source]) -> None:
         """Tries rows from all through each source, so that a mistake in all of them shows before a model loads."""
@@ -41,7 +43,10 @@ class BadRows:
             notice(f"Skipping {error}")
 
     def count(self, source: Source) -> int:
-        return len(self._bad[source])
+        return len(self.met(source))
+
+    def met(self, source: Source) -> set[int]:
+        return self._bad[source] | self.earlier.get(source, set())
 
     def metrics(self, prefix: str, sources: Iterable[Source]) -> dict[str, float]:
         """How many bad rows have been found so far, for the sources that have any."""

@@ -1,5 +1,7 @@
 """Gives each sample its task and its options."""
 
+import copy
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -29,13 +31,31 @@ class Router:
     def route(self, sample: Sample, source_options: Mapping[str, Any]) -> Problem:
         if not sample.task:
             raise UserError("no task is named; set `task` in the row or in its source")
-        if sample.task not in self.tasks:
-            self.tasks[sample.task] = TASKS.get(sample.task)()
-        task = self.tasks[sample.task]
+        task = self.task(sample.task)
         given = {**self._options.get(sample.task, {}), **source_options, **sample.verifier}
         options = validate(task.Options, given, f"{sample.task} option")
         check_label(task, sample, Context(options))
         return Problem(replace(sample, verifier=given), task, options)
+
+    def task(self, name: str) -> Task:
+        if name not in self.tasks:
+            self.tasks[name] = TASKS.get(name)()
+        return self.tasks[name]
+
+    def states(self) -> dict[str, Any]:
+        """Copies, of the tasks that have one."""
+        states = {}
+        for name, task in self.tasks.items():
+            if (state := task.state()) is not None:
+                try:
+                    states[name] = json.loads(json.dumps(state))
+                except (TypeError, ValueError) as error:
+                    raise UserError(f"task {name}: `state` must give JSON values, but {error}") from None
+        return states
+
+    def restore(self, states: Mapping[str, Any]) -> None:
+        for name, state in states.items():
+            self.task(name).restore(copy.deepcopy(state))
 
 
 def check_label(task: Task, sample: Sample, context: Context) -> None:

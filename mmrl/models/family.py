@@ -1,5 +1,6 @@
 """What the engine needs to know about a kind of model. The base class serves any transformers image-text model."""
 
+import copy
 import hashlib
 import math
 import re
@@ -9,6 +10,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor, nn
@@ -33,7 +35,14 @@ class EncodedPrompt:
     text: str  # before placeholders are expanded
     media_key: bytes  # equal for prompts that show the same pixels; empty without media
     pictures: list[Image.Image]  # every image and frame, at the size that the processor was given
+    videos: list[dict[str, Any]]  # each one's metadata
     features: Tensor | None = None  # a frozen tower's, once known
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Only what another rank needs to train on it."""
+        if self.features is None:
+            return vars(self) | {"pictures": []}
+        return vars(self) | {"pictures": [], "inputs": {}, "features": self.features.cpu()}
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -51,6 +60,17 @@ class EncodedPrompt:
         return self.text.rstrip().endswith("<think>")
 
 
+@dataclass(frozen=True)
+class EngineInputs:
+    """A prompt for vLLM, which expands the placeholders and runs the processor itself."""
+
+    ids: list[int]  # with one placeholder for each image and video
+    images: list[Any]  # uint8 [height, width, 3], already resized
+    videos: list[Any]  # uint8 [frames, height, width, 3]
+    video_metadata: list[dict[str, Any]]
+    processor_options: dict[str, Any]
+
+
 class Family:
     name: ClassVar[str] = "generic"
     speaks_pixels: ClassVar[bool] = False  # of the resized image; otherwise coordinates run from 0 to 1000
@@ -59,6 +79,7 @@ class Family:
     def __init__(self, architecture: Any, processor: Any, limits: ModelConfig) -> None:
         self.architecture, self.processor, self.limits = architecture, processor, limits
         self.tokenizer = processor.tokenizer
+        self.base_name = limits.name  # or that of the model which it adapts
         control = {token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special}
         control -= {*self.markup_tokens, *_CONTENT_TYPES, "<think>", "</think>"}
         self._control_token = re.compile("|".join(map(re.escape, sorted(control))) or "(?!)")
@@ -102,7 +123,8 @@ class Family:
         for picture in shown:
             digest.update(repr(picture.size).encode() + picture.tobytes())
         key = digest.digest() if shown else b""
-        return EncodedPrompt(inputs["input_ids"][0], self.positions(inputs), inputs, text, key, shown)
+        videos = list(map(_metadata, clips))
+        return EncodedPrompt(inputs["input_ids"][0], self.positions(inputs), inputs, text, key, shown, videos)
 
     def process(
         self, messages: Sequence[Message], images: Sequence[Image.Image], clips: Sequence[Clip]
@@ -114,7 +136,8 @@ class Family:
         videos = [[self.resized(frame, self.limits.video.max_pixels) for frame in clip.frames] for clip in clips]
         media: dict[str, Any] = {"images": pictures} if pictures else {}
         if clips:
-            media |= {"videos": videos, "video_metadata": list(map(_metadata, clips)), "do_sample_frames": False}
+            metadata = [VideoMetadata(**_metadata(clip)) for clip in clips]
+            media |= {"videos": videos, "video_metadata": metadata, "do_sample_frames": False}
         text = self.chat_text(messages)
         inputs = self.run_processor(self.processor, text, media)
         return text, inputs, [*pictures, *(frame for video in videos for frame in video)]
@@ -131,12 +154,35 @@ class Family:
         return str(self.processor.apply_chat_template(conversation, add_generation_prompt=True, tokenize=False))
 
     def run_processor(self, processor: Any, text: str, media: dict[str, Any]) -> dict[str, Tensor]:
-        has_start = bool(self.tokenizer.bos_token) and text.startswith(self.tokenizer.bos_token)
-        inputs = processor(text=[text], add_special_tokens=not has_start, return_tensors="pt", **media)
+        inputs = processor(text=[text], add_special_tokens=self._lacks_start(text), return_tensors="pt", **media)
         return {name: value for name, value in inputs.items() if isinstance(value, Tensor)}
 
     def positions(self, inputs: dict[str, Tensor]) -> Tensor:
         return torch.arange(inputs["input_ids"].shape[1])[None]
+
+    def engine_inputs(self, prompt: EncodedPrompt) -> EngineInputs:
+        pixels, videos = list(map(np.asarray, prompt.pictures)), list[Any]()
+        for metadata in reversed(prompt.videos):
+            videos.insert(0, np.stack(pixels[-len(metadata["frames_indices"]) :]))
+            del pixels[-len(videos[0]) :]
+        ids = self.tokenizer.encode(prompt.text, add_special_tokens=self._lacks_start(prompt.text))
+        return EngineInputs(ids, pixels, videos, [each | {"do_sample_frames": False} for each in prompt.videos], {})
+
+    def check_for_vllm(self) -> None:
+        """Raises UserError if vLLM cannot show the model what this config does."""
+
+    def limited_processor(self) -> Any:
+        """A copy whose own defaults keep to the config's pixel limits, for use outside mmrl."""
+        return copy.deepcopy(self.processor)
+
+    def outline(self) -> dict[str, Any]:
+        """Enough to tell that two processes mean different models."""
+        text = self.architecture.get_text_config()
+        sizes = "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"
+        return {"model_type": self.architecture.model_type} | {name: getattr(text, name, None) for name in sizes}
+
+    def _lacks_start(self, text: str) -> bool:
+        return not (self.tokenizer.bos_token and text.startswith(self.tokenizer.bos_token))
 
 
 class SharingFamily(Family, ABC):
@@ -162,11 +208,11 @@ class SharingFamily(Family, ABC):
         return positions
 
 
-def _metadata(clip: Clip) -> Any:
+def _metadata(clip: Clip) -> dict[str, Any]:
     # Counting in milliseconds carries the true times through, also where frames are unevenly spaced.
-    return VideoMetadata(
-        total_num_frames=max(1, round(clip.duration * 1000)),
-        fps=1000.0,
-        duration=clip.duration,
-        frames_indices=[round(time * 1000) for time in clip.times],
-    )
+    return {
+        "total_num_frames": max(1, round(clip.duration * 1000)),
+        "fps": 1000.0,
+        "duration": clip.duration,
+        "frames_indices": [round(time * 1000) for time in clip.times],
+    }

@@ -1,5 +1,6 @@
 """Finds a model's family, and loads its processor and its weights."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -8,7 +9,8 @@ import torch
 import transformers
 
 from mmrl.config.schema import ModelConfig
-from mmrl.errors import UserError, suggestion
+from mmrl.errors import UserError, located, suggestion
+from mmrl.models.adapters import adapter_base, merged
 from mmrl.models.family import Family, SharingFamily
 from mmrl.models.qwen2_5_vl import Qwen25VL
 from mmrl.models.qwen2_vl import Qwen2VL
@@ -21,6 +23,13 @@ _TINY = {f"tiny:{family.name}": family for family in FAMILIES}
 
 def load_family(config: ModelConfig) -> Family:
     """Everything but the weights."""
+    with _naming_the_model(config):
+        base = adapter_base(config.name)
+    if base:
+        with located(f"{config.name} adapts {base}"):
+            family = load_family(config.model_copy(update={"name": base}))
+        family.limits = config
+        return family
     if config.name.startswith("tiny:"):
         if config.name not in _TINY:
             raise UserError(f"model.name: there is no {config.name}; {suggestion(config.name, _TINY)}")
@@ -42,17 +51,36 @@ def load_family(config: ModelConfig) -> Family:
 
 
 def load_weights(family: Family, device: torch.device, dtype: torch.dtype) -> Any:
+    """An adapter is added to its base model's weights, so that it is part of the reference for a KL term."""
+    model = load_base(family, dtype)
+    if family.base_name != family.limits.name:
+        model = merged(load_adapter(family, model))
+    return model.to(device).eval()
+
+
+def load_base(family: Family, dtype: torch.dtype) -> Any:
     auto = transformers.AutoModelForImageTextToText
-    if family.limits.name in _TINY:
+    if family.base_name in _TINY:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)  # the same weights in every run, like a checkpoint's
-            model = auto.from_config(family.architecture, dtype=dtype)
-    else:
-        with _naming_the_model(family.limits):
-            model, found = auto.from_pretrained(family.limits.name, dtype=dtype, output_loading_info=True)
-            if missing := sorted(found["missing_keys"]):
-                raise ValueError(f"its files lack {len(missing)} tensors, such as {missing[0]}")
-    return model.to(device).eval()
+            return auto.from_config(family.architecture, dtype=dtype)
+    with _naming_the_model(family.limits):
+        model, found = auto.from_pretrained(family.base_name, dtype=dtype, output_loading_info=True)
+        if missing := sorted(found["missing_keys"]):
+            raise ValueError(f"its files lack {len(missing)} tensors, such as {missing[0]}")
+    return model
+
+
+def load_adapter(family: Family, base: Any) -> Any:
+    """`model.name`'s adapter, under the name "start"."""
+    import peft
+
+    with _naming_the_model(family.limits), warnings.catch_warnings():
+        warnings.filterwarnings("error", "Found missing adapter keys")
+        try:
+            return peft.PeftModel.from_pretrained(base, family.limits.name, "start", torch_device="cpu")
+        except (UserWarning, RuntimeError) as error:
+            raise ValueError(f"it does not fit {family.base_name}: {str(error)[:200]}") from None
 
 
 def pick_device() -> torch.device:

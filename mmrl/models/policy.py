@@ -1,7 +1,7 @@
 """A loaded model, ready to sample from and to train."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,6 +13,7 @@ from mmrl.models.attention import Attend, install_attention
 from mmrl.models.family import EncodedPrompt, Family, SharingFamily
 from mmrl.models.feature_cache import FeatureCache
 from mmrl.models.loading import load_weights, pick_device, pick_dtype
+from mmrl.models.sharding import Sharding
 from mmrl.models.trainable import choose_trainable, enable_checkpointing
 from mmrl.reporting.console import notice
 from mmrl_kernels.selection import Kernels, select_kernels
@@ -20,18 +21,21 @@ from mmrl_kernels.softmax import BANNED, BANNED_EARLY
 
 
 class Policy:
-    def __init__(self, family: Family, config: Config) -> None:
+    def __init__(self, family: Family, config: Config, on_device: bool = True) -> None:
+        """Unless `on_device`, the weights wait in host memory."""
         self.family = family
+        self.sharding = Sharding()
+        self.version = 0  # counts the changes to the weights, so that a sampler knows when its copy is stale
         self.device = pick_device()
         self.dtype = pick_dtype(config.model.dtype, self.device)
-        self.model = load_weights(family, self.device, self.dtype)
+        self.model = load_weights(family, self.device if on_device else torch.device("cpu"), self.dtype)
         self.shares_prompts = isinstance(family, SharingFamily)
         self.kernels = self._install_kernels()
         self._adapter = choose_trainable(self.model, family.language_model(self.model), config.model, config.train.seed)
         self._cache = None if config.model.train_vision else FeatureCache(config.train.feature_cache_mb << 20)
-        self._original: Policy | None = None
+        self.original: Policy | None = None
         if config.algorithm.kl_coef and not self._adapter:
-            self._original = self._frozen_copy()
+            self.original = self._frozen_copy()
         if config.train.gradient_checkpointing:
             enable_checkpointing(self.model)
         ends = self.model.generation_config.eos_token_id
@@ -41,6 +45,12 @@ class Policy:
     def trainable(self) -> dict[str, nn.Parameter]:
         return {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
 
+    @torch.no_grad()
+    def load(self, weights: Mapping[str, Tensor]) -> None:
+        for name, weight in self.trainable().items():
+            weight.copy_(weights[name])
+        self.version += 1
+
     @contextmanager
     def reference(self) -> Iterator["Policy"]:
         """The policy as it was loaded. With LoRA that costs no second model."""
@@ -48,8 +58,8 @@ class Policy:
             with self._adapter.disable_adapter():
                 yield self
         else:
-            assert self._original, "a reference is kept only for a KL term"
-            yield self._original
+            assert self.original, "a reference is kept only for a KL term"
+            yield self.original
 
     def features(self, prompt: EncodedPrompt) -> Tensor | None:
         assert isinstance(self.family, SharingFamily)
@@ -61,7 +71,8 @@ class Policy:
             if (features := self._cache.get(prompt.media_key)) is None:
                 features = self.family.features(self.model, prompt)
                 self._cache.add(prompt.media_key, features)
-            prompt.features = features.to(self.device)
+            prompt.features = features
+        prompt.features = prompt.features.to(self.device)
         return prompt.features
 
     def hidden_states(

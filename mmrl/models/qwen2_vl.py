@@ -1,5 +1,6 @@
 """Qwen2-VL, and what its successors inherit: native resolution, M-RoPE and the chat format."""
 
+from dataclasses import replace
 from itertools import groupby
 from typing import Any, ClassVar
 
@@ -9,7 +10,7 @@ from qwen_vl_utils.vision_process import MAX_RATIO, smart_resize
 from torch import Tensor, nn
 
 from mmrl.errors import UserError
-from mmrl.models.family import EncodedPrompt, SharingFamily, Size
+from mmrl.models.family import EncodedPrompt, EngineInputs, SharingFamily, Size
 from mmrl.models.tiny import HIDDEN_SIZE, INITIALIZER_RANGE, tiny_text_config, tiny_tokenizer
 
 _MARKUP = tuple(f"<|{name}_{end}|>" for name in ("object_ref", "box", "quad") for end in ("start", "end"))
@@ -64,6 +65,25 @@ class Qwen2VL(SharingFamily):
         if "videos" in media and hasattr(processor.video_processor, "cap_pixels_per_frame"):
             media["cap_pixels_per_frame"] = False
         return super().run_processor(processor, text, media)
+
+    def engine_inputs(self, prompt: EncodedPrompt) -> EngineInputs:
+        return replace(super().engine_inputs(prompt), processor_options={"do_resize": False})
+
+    def limited_processor(self) -> Any:
+        processor, video = super().limited_processor(), self.limits.video
+        limits = {"image": self.limits.max_pixels, "video": video.max_pixels * self.frames_in_video_limit()}
+        for kind, most in limits.items():
+            part = getattr(processor, f"{kind}_processor")
+            part.size = type(part.size)(shortest_edge=min(part.size["shortest_edge"], most), longest_edge=most)
+            for name, edge in [("min_pixels", "shortest_edge"), ("max_pixels", "longest_edge")]:
+                if name in vars(part):  # older checkpoints have these, and they would win
+                    setattr(part, name, part.size[edge])
+        processor.video_processor.fps, processor.video_processor.max_frames = video.fps, video.max_frames
+        return processor
+
+    def frames_in_video_limit(self) -> int:
+        """The video processor's pixel limit is for one frame."""
+        return 1
 
     def positions(self, inputs: dict[str, Tensor]) -> Tensor:
         """Text after media resumes at the largest position so far plus one, as in vLLM and transformers 5.27.

@@ -40,6 +40,9 @@ class Qwen3VL(Qwen2VL):
         bare = text.replace("<|vision_start|><|video_pad|><|vision_end|>", "<|video_pad|>")
         return super().run_processor(processor, bare, media)
 
+    def frames_in_video_limit(self) -> int:
+        return self.limits.video.max_frames
+
     def video_positions(self, inputs: dict[str, Tensor]) -> list[Tensor]:
         return [pair - pair[:, :1] for video in super().video_positions(inputs) for pair in _by_time(video)]
 

@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from datetime import timedelta
 from typing import Any, ClassVar
 
@@ -13,7 +14,8 @@ from torch import Tensor, nn
 from transformers.models.smolvlm import video_processing_smolvlm as wording
 
 from mmrl.data.video import Clip
-from mmrl.models.family import MARKERS, EncodedPrompt, SharingFamily, Size
+from mmrl.errors import UserError
+from mmrl.models.family import MARKERS, EncodedPrompt, EngineInputs, SharingFamily, Size
 from mmrl.models.tiny import INITIALIZER_RANGE, tiny_text_config, tiny_tokenizer
 from mmrl.sample import IMAGE_MARKER, VIDEO_MARKER, Message
 
@@ -30,6 +32,7 @@ _CHAT_TEMPLATE = (
     "{% for part in parts %}{{ part.text if part.type == 'text' else '<' ~ part.type ~ '>' }}{% endfor %}"
     "<end_of_utterance>\n{% endfor %}{{ 'Assistant:' if add_generation_prompt }}"
 )
+_MOST_NATIVE_TILES = 4  # along a side, in the published checkpoints
 _TILING = {"size": {"longest_edge": 2048}, "max_image_size": {"longest_edge": 512}}
 
 
@@ -51,17 +54,54 @@ class SmolVLM(SharingFamily):
     ) -> tuple[str, dict[str, Tensor], list[Image.Image]]:
         # The tower takes one tile size per prompt, so beside a video an image's tiles are no larger than its frames.
         budgets = [self.limits.max_pixels] * bool(images) + [self.limits.video.max_pixels] * bool(clips)
-        token_side = self.architecture.vision_config.patch_size * self.architecture.scale_factor
-        native = self.processor.image_processor.max_image_size["longest_edge"]
-        tile = min(native, max(1, math.isqrt(min(budgets, default=0)) // token_side) * token_side)
+        tile = self._tile(min(budgets, default=0))
         messages, pictures = self._spell_out_videos(messages, images, clips, tile)
         processor = copy.copy(self.processor)
-        processor.image_seq_len = (tile // token_side) ** 2
+        processor.image_seq_len = (tile // self._token_side) ** 2
         tiling = {"do_resize": False, "do_image_splitting": True, "max_image_size": {"longest_edge": tile}}
         text = self.chat_text(messages)
         inputs = self.run_processor(processor, text, {"images": [pictures], **tiling} if pictures else {})
         inputs.pop("pixel_attention_mask", None)  # no tile is padded
         return text, inputs, pictures
+
+    def engine_inputs(self, prompt: EncodedPrompt) -> EngineInputs:
+        sides = {max(picture.size) for picture in prompt.pictures}
+        if prompt.videos:
+            self._require_native_tiles("model.video.max_pixels", self.limits.video.max_pixels)
+        if len(sides) > 1:
+            raise UserError(
+                "vLLM cuts all of a prompt's pictures to one SmolVLM grid; set model.max_pixels to "
+                f"{self._native**2}, or rollout.backend=builtin"
+            )
+        # Its count of tiles assumes that pictures are resized, so it is given the size that they have.
+        options = {"do_resize": False, "do_image_splitting": True, "size": {"longest_edge": max(sides, default=0)}}
+        return replace(super().engine_inputs(replace(prompt, videos=[])), processor_options=options)
+
+    def check_for_vllm(self) -> None:
+        self._require_native_tiles("model.max_pixels", self.limits.max_pixels)
+
+    def limited_processor(self) -> Any:
+        processor, tile = super().limited_processor(), self._tile(self.limits.max_pixels)
+        longest, pixels = max(self._tiled((1 << 16, 1 << 16), tile)), processor.image_processor
+        processor.image_seq_len = (tile // self._token_side) ** 2
+        pixels.max_image_size, pixels.size = {"longest_edge": tile}, type(pixels.size)(longest_edge=longest)
+        pixels.do_resize = pixels.do_image_splitting = longest > tile
+        return processor
+
+    def _require_native_tiles(self, key: str, max_pixels: int) -> None:
+        if max_pixels < self._native**2:
+            raise UserError(f"vLLM reads only SmolVLM's full-size tiles; raise {key} to {self._native**2} to use it")
+
+    @property
+    def _native(self) -> int:
+        return int(self.architecture.vision_config.image_size)
+
+    @property
+    def _token_side(self) -> int:
+        return int(self.architecture.vision_config.patch_size * self.architecture.scale_factor)
+
+    def _tile(self, max_pixels: int) -> int:
+        return min(self._native, max(1, math.isqrt(max_pixels) // self._token_side) * self._token_side)
 
     def _spell_out_videos(
         self, messages: Sequence[Message], images: Sequence[Image.Image], clips: Sequence[Clip], tile: int
@@ -82,7 +122,7 @@ class SmolVLM(SharingFamily):
 
     def _tiled(self, size: Size, tile: int) -> Size:
         """The finest grid that the image has detail for and that fits `max_pixels`, its overview tile counted."""
-        finest = min(math.ceil(max(size) / tile), self.processor.image_processor.size["longest_edge"] // tile, 6)
+        finest = min(math.ceil(max(size) / tile), _MOST_NATIVE_TILES * self._native // tile, 6)
         for along in range(finest, 1, -1):
             columns, rows = (math.ceil(along * side / max(size)) for side in size)
             if (columns * rows + 1) * tile**2 <= self.limits.max_pixels:

@@ -4,6 +4,7 @@ import re
 import sys
 
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_following = False
 
 
 def printable(text: str) -> str:
@@ -11,5 +12,12 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
-def notice(text: str) -> None:
-    print(printable(text), file=sys.stderr, flush=True)
+def notice(text: str, from_any_rank: bool = False) -> None:
+    """Most notices are the same on all ranks, so only the leader's are shown."""
+    if from_any_rank or not _following:
+        print(printable(text), file=sys.stderr, flush=True)
+
+
+def leave_to_the_leader(following: bool) -> None:
+    global _following
+    _following = following

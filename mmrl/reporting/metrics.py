@@ -19,13 +19,13 @@ _REFLECTION = re.compile(
 
 class Stopwatch:
     def __init__(self) -> None:
-        self._seconds: dict[str, float] = {}
+        self._seconds: dict[str, float] = defaultdict(float)
 
     @contextmanager
     def __call__(self, phase: str) -> Iterator[None]:
         start = time.perf_counter()
         yield
-        self._seconds[f"time/{phase}"] = time.perf_counter() - start
+        self._seconds[f"time/{phase}"] += time.perf_counter() - start
 
     def metrics(self) -> dict[str, float]:
         return {"time/step": sum(self._seconds.values())} | self._seconds

@@ -57,9 +57,9 @@ class _Bar(_Lines):
 
 
 @contextmanager
-def show_progress(done: int, steps: int) -> Iterator[Progress]:
-    if not sys.stdout.isatty():
-        yield _Lines(steps)
+def show_progress(done: int, steps: int, visible: bool = True) -> Iterator[Progress]:
+    if not visible or not sys.stdout.isatty():
+        yield _Lines(steps) if visible else Progress()
         return
     bar, count = rich.progress.BarColumn(bar_width=20), rich.progress.MofNCompleteColumn()
     with rich.progress.Progress(

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import count, takewhile
 from pathlib import Path
@@ -23,6 +24,7 @@ class RunFolder:
     def __init__(self, config: Config) -> None:
         assert config.output
         self.path = config.output
+        self.logs = [self.path / name for name in _LOGS]
         self._config = config.model_dump(mode="json")
 
     def claim(self) -> RunLock:
@@ -35,9 +37,6 @@ class RunFolder:
         except OSError as error:
             raise UserError(f"output: cannot write in {self.path} ({error.strerror}); choose another folder") from None
 
-    def metrics_until(self, step: int) -> list[dict[str, float]]:
-        return [json.loads(line) for line in _lines_until(self.path / _LOGS[0], step)]
-
     def begin(self, step: int) -> None:
         """Cuts the logs back to a checkpoint's step, or starts them anew at step 0."""
         if not step:
@@ -48,11 +47,15 @@ class RunFolder:
         file, text = self.path / "config.yaml", yaml.safe_dump(self._config, sort_keys=False)
         if step and file.exists() and file.read_bytes() != text.encode():
             file.rename(self.path / f"config-until-step-{step}.yaml")
-        file.write_text(text, encoding="utf-8")
+        _replace(file, text.encode())
 
     def record(self, metrics: Mapping[str, float], groups: Sequence[Group]) -> None:
         _append(self.path / _LOGS[1], ({"step": metrics["step"]} | describe(group) for group in groups))
         _append(self.path / _LOGS[0], [finite(metrics)])
+
+    def replace_last(self, metrics: Mapping[str, float]) -> None:
+        earlier = self.logs[0].read_bytes().removesuffix(b"\n").rpartition(b"\n")
+        _replace(self.logs[0], earlier[0] + earlier[1] + json.dumps(finite(metrics)).encode() + b"\n")
 
     def save_evaluation(self, step: int, metrics: Mapping[str, float], files: Mapping[str, Sequence[Group]]) -> Path:
         """Each evaluation gets a folder of its own, since it may be of other data."""
@@ -71,6 +74,10 @@ class RunFolder:
         for path in filter(Path.exists, (self.path / name for name in ("config.yaml", *_LOGS))):
             path.rename(folder / path.name)
         notice(f"{self.path} has no checkpoint, so the run starts again. Its earlier logs are in {folder.name}/.")
+
+
+def read_metrics(run: Path, until: int) -> list[dict[str, float]]:
+    return [json.loads(line) for line in _lines_until(run / _LOGS[0], until)]
 
 
 def describe(group: Group) -> dict[str, Any]:
@@ -98,6 +105,15 @@ def finite(metrics: Mapping[str, float]) -> dict[str, float | None]:
 def _append(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
     with path.open("a", encoding="utf-8") as log:
         log.writelines(json.dumps(record, default=repr) + "\n" for record in records)
+
+
+def _replace(path: Path, content: bytes) -> None:
+    """In one go, so that a kill leaves the old content or the new."""
+    with (partial := path.with_name(f".{path.name}.partial")).open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+    partial.replace(path)
 
 
 def _unused(parent: Path, stem: str) -> Path:

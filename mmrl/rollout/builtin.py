@@ -9,35 +9,39 @@ from torch import Tensor
 
 from mmrl.models.family import EncodedPrompt
 from mmrl.models.policy import Policy
-from mmrl.rollout.sampling import Sampled, Sampling, finish
+from mmrl.rollout.sampling import Groups, Sampled, Sampler, Sampling, finish
 from mmrl_kernels.decode import DecodeCache
 from mmrl_kernels.matmul import wide_matmul
 from mmrl_kernels.shared_prompt import Layout, shared_prompt_attention
 
 
-class BuiltinRollout:
+class BuiltinRollout(Sampler):
     def __init__(self, policy: Policy, batch_size: int, prefill_tokens: int) -> None:
         self._policy, self._batch_size, self._prefill_tokens = policy, batch_size, prefill_tokens
 
     @torch.no_grad()
-    def generate(self, prompts: Sequence[EncodedPrompt], sampling: Sampling) -> list[list[Sampled]]:
+    def generate(self, prompts: Sequence[EncodedPrompt], sampling: Sampling) -> Groups:
         together, size = max(1, self._batch_size // sampling.group_size), sampling.group_size
         rows = []
-        for start in range(0, len(prompts), together):
-            rows += self._decode(prompts[start : start + together], sampling)
+        with self._policy.sharding.whole(self._policy) as policy:
+            for start in range(0, len(prompts), together):
+                chances = sampling.chances(range(len(prompts))[start : start + together], policy.device)
+                rows += self._decode(policy, prompts[start : start + together], sampling, chances)
         return [rows[start : start + size] for start in range(0, len(rows), size)]
 
-    def _decode(self, prompts: Sequence[EncodedPrompt], sampling: Sampling) -> list[Sampled]:
-        policy, size = self._policy, sampling.group_size
+    def _decode(
+        self, policy: Policy, prompts: Sequence[EncodedPrompt], sampling: Sampling, chances: Tensor
+    ) -> list[Sampled]:
+        size = sampling.group_size
         head, ends = policy.head_weight().T, torch.tensor(policy.end_ids, device=policy.device)
-        hidden, cache = self._prefill(prompts)
+        hidden, cache = self._prefill(policy, prompts)
         starts = ends.new_tensor([prompt.next_position for prompt in prompts])
         all_ids = ends.new_zeros(len(prompts) * size, sampling.max_new_tokens)
         all_logprobs = torch.zeros_like(all_ids, dtype=torch.float32)
         live = torch.arange(len(all_ids), device=policy.device)
         rows = live // size  # of the cache: completions share one for as long as they are the same
         for length in range(sampling.max_new_tokens):
-            ids, logprobs = sampling.draw(wide_matmul(hidden, head), rows, policy.bans, length)
+            ids, logprobs = sampling.draw(wide_matmul(hidden, head), rows, policy.bans, length, chances[length, live])
             all_ids[live, length], all_logprobs[live, length] = ids, logprobs
             going = torch.isin(ids, ends, invert=True).nonzero().squeeze(1)
             if not len(going) or length + 1 == sampling.max_new_tokens:
@@ -50,9 +54,9 @@ class BuiltinRollout:
             hidden = policy.hidden_states(ids, starts[None] + length, [], cache.attend)
         return [finish(*row, policy.end_ids) for row in zip(all_ids.tolist(), all_logprobs.tolist(), strict=True)]
 
-    def _prefill(self, prompts: Sequence[EncodedPrompt]) -> tuple[Tensor, DecodeCache]:
+    def _prefill(self, policy: Policy, prompts: Sequence[EncodedPrompt]) -> tuple[Tensor, DecodeCache]:
         """Each prompt's last hidden state, and the prompts' keys and values."""
-        policy, last = self._policy, []
+        last = []
         keys, values = defaultdict(list), defaultdict(list)
 
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:

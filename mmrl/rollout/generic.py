@@ -8,35 +8,36 @@ from transformers import GenerationConfig
 
 from mmrl.models.family import EncodedPrompt
 from mmrl.models.policy import Policy
-from mmrl.rollout.sampling import Sampled, Sampling, finish
+from mmrl.rollout.sampling import Groups, Sampled, Sampler, Sampling, finish
 
 
-class GenericRollout:
+class GenericRollout(Sampler):
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
 
     @torch.no_grad()
-    def generate(self, prompts: Sequence[EncodedPrompt], sampling: Sampling) -> list[list[Sampled]]:
+    def generate(self, prompts: Sequence[EncodedPrompt], sampling: Sampling) -> Groups:
         model = self._policy.model
         recomputing = [module for module in model.modules() if module.training]
         # `generate` fills unset options from the checkpoint's, and checkpointed layers can drop its cache.
         shipped, model.generation_config = model.generation_config, GenerationConfig()
         model.eval()
         try:
-            return [self._group(prompt, sampling) for prompt in prompts]
+            return [self._group(prompt, sampling, number) for number, prompt in enumerate(prompts)]
         finally:
             model.generation_config = shipped
             for module in recomputing:
                 module.training = True
 
-    def _group(self, prompt: EncodedPrompt, sampling: Sampling) -> list[Sampled]:
+    def _group(self, prompt: EncodedPrompt, sampling: Sampling, number: int) -> list[Sampled]:
         policy = self._policy
+        chances = sampling.chances(range(number, number + 1), policy.device)
         rows = torch.arange(sampling.group_size, device=policy.device)
         drawn: list[tuple[Tensor, Tensor]] = []
 
         def choose(_: Tensor, logits: Tensor) -> Tensor:
             """Draws from our distribution, and leaves `generate` no other choice."""
-            drawn.append(sampling.draw(logits, rows, policy.bans, len(drawn)))
+            drawn.append(sampling.draw(logits, rows, policy.bans, len(drawn), chances[len(drawn)]))
             return torch.full_like(logits, -torch.inf).scatter_(1, drawn[-1][0][:, None], 0.0)
 
         settings = GenerationConfig(

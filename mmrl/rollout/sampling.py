@@ -1,11 +1,13 @@
 """Chooses tokens. Only the settings here apply; a checkpoint's generation defaults never do."""
 
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from mmrl.models.family import EncodedPrompt
 from mmrl_kernels.softmax import BANNED
 
 
@@ -25,19 +27,48 @@ class Sampling:
     max_new_tokens: int
     min_new_tokens: int
     temperature: float  # 0 is greedy
-    generator: torch.Generator
+    seeds: Sequence[int]  # one for each prompt, so that its draws do not depend on its batch or its rank
 
-    def draw(self, logits: Tensor, rows: Tensor, bans: Tensor, length: int) -> tuple[Tensor, Tensor]:
+    def chances(self, prompts: range, device: torch.device) -> Tensor:
+        """`[tokens, completions]`, uniform from 0 to 1."""
+        shape, dtype = (self.max_new_tokens, self.group_size), torch.float32 if device.type == "mps" else torch.float64
+        generators = (torch.Generator().manual_seed(self.seeds[number]) for number in prompts)
+        return torch.cat([torch.rand(shape, generator=each, dtype=dtype) for each in generators], dim=1).to(device)
+
+    def draw(self, logits: Tensor, rows: Tensor, bans: Tensor, length: int, chances: Tensor) -> tuple[Tensor, Tensor]:
         """The next token and its log-prob for completions of `length` tokens, each from its row of `logits`."""
         banned = bans + (length < self.min_new_tokens) >= BANNED
         logprobs = (logits.float() / (self.temperature or 1.0)).masked_fill_(banned, -torch.inf).log_softmax(-1)
         if logprobs[:, 0].isnan().any():
             raise FloatingPointError("the model's logits are not finite; lower train.learning_rate")
         if self.temperature:
-            ids = torch.multinomial(logprobs.exp()[rows], 1, generator=self.generator).squeeze(1)
+            # In float64, so that the rarest tokens keep their share and a banned one gets none by rounding.
+            totals = logprobs.exp().cumsum(-1, dtype=chances.dtype)[rows]
+            ids = torch.searchsorted(totals, chances[:, None] * totals[:, -1:], right=True).squeeze(1)
         else:
             ids = logprobs.argmax(-1)[rows]
         return ids, logprobs[rows, ids]
+
+
+Groups = list[list[Sampled]]
+
+
+class Sampler(ABC):
+    """All ranks call each method together, also those with no prompts."""
+
+    name = "built-in"
+    foreign = False  # whether it runs its own copy of the weights, on its own kernels
+
+    @abstractmethod
+    def generate(self, prompts: Sequence[EncodedPrompt], sampling: Sampling) -> Groups: ...
+
+    def start(self, prompts: Sequence[EncodedPrompt], sampling: Sampling) -> Callable[[], Groups]:
+        """Takes the weights as they are now, and gives a function that waits for the completions."""
+        groups = self.generate(prompts, sampling)
+        return lambda: groups
+
+    def rest(self) -> None:  # noqa: B027
+        """Frees the device for training, until the next rollout."""
 
 
 def finish(ids: Sequence[int], logprobs: Sequence[float], end_ids: Sequence[int]) -> Sampled:

@@ -90,7 +90,8 @@ class Scorer:
             raise UserError(f"the verifier of task {name} keeps failing; mend it or the rows. It last {failure}")
         if (kind := (name, errors[0].partition(":")[0])) not in self._reported:
             self._reported.add(kind)
-            notice(f"The verifier of task {name} {failure}. Such completions score 0 and count as verifier_errors.")
+            consequence = "Such completions score 0 and count as verifier_errors."
+            notice(f"The verifier of task {name} {failure}. {consequence}", from_any_rank=True)
 
 
 def _settle(outcomes: list[Any]) -> list[Any]:

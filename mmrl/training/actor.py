@@ -1,47 +1,64 @@
 """Samples and scores groups, for training and for evaluation alike."""
 
-import hashlib
-from collections.abc import Sequence
-
-import torch
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 
 from mmrl.config.schema import Config
 from mmrl.data.routing import Router
+from mmrl.distributed.cluster import Cluster
 from mmrl.group import Completion, Group
-from mmrl.models.loading import load_family
+from mmrl.models.family import Family
+from mmrl.models.loading import pick_device
 from mmrl.models.policy import Policy
-from mmrl.rollout.builtin import BuiltinRollout
-from mmrl.rollout.generic import GenericRollout
-from mmrl.rollout.sampling import Sampled, Sampling
+from mmrl.rollout.backends import make_sampler, pick_backend
+from mmrl.rollout.sampling import Groups, Sampling
 from mmrl.scoring.scorer import Scorer
+from mmrl.training.memory_faults import advising
 from mmrl.training.posing import Posed, prompt_limit
+from mmrl.training.randomness import derive_seed
 
 
 class Actor:
-    def __init__(self, config: Config, router: Router) -> None:
-        self.config, self.tasks = config, router.tasks
-        self.family = load_family(config.model)
-        prompt_limit(self.family, config)
-        self.policy = Policy(self.family, config)
+    """Each rank works on its own prompts, which are keyed by their place among all ranks'."""
+
+    def __init__(self, config: Config, family: Family, router: Router, cluster: Cluster, stage: int | None) -> None:
+        """`stage` is ZeRO's, or None if nothing will be trained."""
+        self.config, self.family, self.tasks, self.cluster, self._router = config, family, router.tasks, cluster, router
+        prompt_limit(family, config)
+        backend = pick_backend(config, family, pick_device().type == "cuda")
+        # ZeRO-3 moves only each rank's share to its GPU, and vLLM alone needs no second copy there.
+        self.policy = Policy(family, config, on_device=stage != 3 and (stage is not None or backend == "builtin"))
         self.scorer = Scorer(router.tasks)
-        self._rollout = (
-            BuiltinRollout(self.policy, config.rollout.batch_size, config.train.micro_batch_tokens)
-            if self.policy.shares_prompts
-            else GenericRollout(self.policy)
-        )
+        self.sampler = make_sampler(backend, self.policy, config, cluster)
 
-    def sample(self, posed: Sequence[Posed], group_size: int, temperature: float, purpose: str) -> list[list[Sampled]]:
-        """The draws depend on the run's seed and on `purpose`, and not on what was drawn before."""
-        seed = hashlib.sha256(f"{self.config.train.seed} {purpose}".encode()).digest()
-        generator = torch.Generator(self.policy.device).manual_seed(int.from_bytes(seed[:7]))
-        limits = self.config.rollout
-        sampling = Sampling(group_size, limits.max_new_tokens, limits.min_new_tokens, temperature, generator)
-        return self._rollout.generate([each.prompt for each in posed], sampling)
+    def start(
+        self, posed: Mapping[int, Posed], group_size: int, temperature: float, purpose: str
+    ) -> Callable[[], Groups]:
+        """A prompt's draws depend on the run's seed, on `purpose` and on its key, and on nothing else."""
+        limits, seeds = self.config.rollout, [derive_seed(self.config.train.seed, purpose, key) for key in posed]
+        sampling = Sampling(group_size, limits.max_new_tokens, limits.min_new_tokens, temperature, seeds)
+        with advising("the rollout"):
+            return self.sampler.start([each.prompt for each in posed.values()], sampling)
 
-    def score(self, posed: Sequence[Posed], sampled: Sequence[Sequence[Sampled]]) -> list[Group]:
-        groups = []
-        for each, drawn in zip(posed, sampled, strict=True):
+    def score(self, posed: Mapping[int, Posed], sampled: Groups) -> dict[int, Group]:
+        groups = {}
+        for (key, each), drawn in zip(posed.items(), sampled, strict=True):
             completions = [Completion(self.policy.text(one.ids), len(one.ids), one.truncated) for one in drawn]
-            groups.append(Group(each.sample, each.context, completions, each.prompt.text))
-        self.scorer.score(groups, [each.prompt.think_opened for each in posed])
+            groups[key] = Group(each.sample, each.context, completions, each.prompt.text)
+        with self.cluster.agreeing():
+            self.scorer.score(list(groups.values()), [each.prompt.think_opened for each in posed.values()])
         return groups
+
+    def pooled(self, own: Mapping[int, Group], with_media: Callable[[Group], bool]) -> dict[int, Group]:
+        """All ranks' groups. Options are made again on arrival, since a plugin's class may not pickle."""
+
+        def packed(group: Group) -> Group:
+            sample = group.sample if with_media(group) else replace(group.sample, images=[], videos=[])
+            return replace(group, sample=sample, context=replace(group.context, options=None))
+
+        def unpacked(group: Group) -> Group:
+            options = self._router.task(group.sample.task).Options.model_validate(group.sample.verifier)
+            return replace(group, context=replace(group.context, options=options))
+
+        merged = self.cluster.merge({key: packed(group) for key, group in own.items()})
+        return {key: own[key] if key in own else unpacked(group) for key, group in merged.items()}

@@ -1,42 +1,64 @@
-"""Checkpoints: the trained tensors, the optimiser and the place in the data, with nothing pickled."""
+"""Checkpoints: the trained tensors, the optimiser and the run's state, with nothing pickled."""
 
 import json
+import os
 import shutil
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from pydantic import BaseModel, ValidationError
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
 from torch import Tensor
 
 from mmrl.config.schema import Config
+from mmrl.distributed.cluster import Cluster
 from mmrl.errors import UserError
-from mmrl.reporting.run_folder import RunFolder
 
 FORMAT = 1
+_FILE_BYTES = 2 << 30  # bounds the host memory that a save takes
 
 
-@dataclass(frozen=True)
-class Checkpoint:
-    folder: Path
+class State(BaseModel):
+    """`state.json`. The schedule and all random draws follow from the config, the step and `drawn`."""
+
+    format: int = FORMAT
     step: int
-    drawn: list[int]  # rows taken from each training source
-    settings: dict[str, Any]  # the resolved config that it was trained with
+    config: dict[str, Any]  # resolved
+    dtype: str  # that the model computed in
+    rows: list[int]  # for each training source, as are the next two
+    drawn: list[int]
+    bad_rows: list[list[int]]
+    tasks: list[dict[str, Any]]  # each rank's task states, by task
+    files: dict[str, list[str]] = {}  # of the parts "weights" and "optimizer"
+
+
+class Checkpoint:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        with _reading(folder):
+            stored = json.loads((folder / "state.json").read_bytes())
+            if stored["format"] > FORMAT:
+                raise UserError(f"{folder} has format {stored['format']}, from a newer mmrl; upgrade to open it")
+            self.state = State.model_validate(stored)
+        self.step = self.state.step
 
     @classmethod
     def latest(cls, run: Path) -> "Checkpoint | None":
-        folders = _complete(run)
-        if not folders:
-            return None
-        state = json.loads((folders[-1] / "state.json").read_bytes())
-        if state["format"] > FORMAT:
-            raise UserError(f"{folders[-1]} has format {state['format']}, from a newer mmrl; upgrade to open it")
-        return cls(folders[-1], state["step"], state["drawn"], state["config"])
+        folders = complete(run)
+        return cls(folders[max(folders)]) if folders else None
+
+    @property
+    def config(self) -> Config:
+        """The settings that decide what the weights mean. Keys that are newer than the run have their defaults."""
+        stored = self.state.config
+        kept = {section: stored[section] for section in ("model", "algorithm", "train")}
+        return Config.model_validate(kept | {"data": {"train": stored["data"]["train"]}})
 
     def refuse_changes(self, config: Config, sections: Iterable[str]) -> None:
-        before, now = dict(_flatten(self.settings)), dict(_flatten(config.model_dump(mode="json")))
+        before, now = (dict(_flatten(each.model_dump(mode="json"))) for each in (self.config, config))
         prefixes = tuple(f"{section}." for section in sections)
         changed = [key for key in before | now if before.get(key) != now.get(key) and f"{key}.".startswith(prefixes)]
         if changed:
@@ -45,37 +67,133 @@ class Checkpoint:
                 f"{config.output} holds a run with other settings ({listed}); restore them, or set another `output`"
             )
 
-    def tensors(self, part: str) -> dict[str, Tensor]:
-        """`part` is "weights" or "optimizer"."""
-        try:
-            return load_file(self.folder / f"{part}.safetensors")
-        except (OSError, SafetensorError) as error:
-            raise UserError(f"{self.folder} is damaged ({error}); remove it to use the one before") from None
+    def tensors(self, part: str) -> Mapping[str, Tensor]:
+        return _StoredTensors(self.folder, self.state.files.get(part, []))
 
 
-def save_checkpoint(
-    config: Config, step: int, drawn: list[int], weights: Mapping[str, Tensor], optimizer: Mapping[str, Tensor]
-) -> None:
-    """The folder gets its name only when it is whole, and only then are all but the last two removed."""
-    run = RunFolder(config).path
-    partial = run / "checkpoints" / "partial"
-    shutil.rmtree(partial, ignore_errors=True)
-    partial.mkdir(parents=True)
-    for part, tensors in [("weights", weights), ("optimizer", optimizer)]:
-        save_file(
-            {name: tensor.detach().contiguous() for name, tensor in tensors.items()}, partial / f"{part}.safetensors"
-        )
-    state = {"format": FORMAT, "step": step, "drawn": drawn, "config": config.model_dump(mode="json")}
-    (partial / "state.json").write_text(json.dumps(state))
-    partial.rename(partial.with_name(f"step-{step:06}"))
-    for folder in _complete(run)[:-2]:
-        (folder / "state.json").unlink()
-        shutil.rmtree(folder)
+class _StoredTensors(Mapping[str, Tensor]):
+    """Reads each tensor when it is asked for."""
+
+    def __init__(self, folder: Path, files: Sequence[str]) -> None:
+        with _reading(folder):
+            opened: list[Any] = [safe_open(folder / name, "pt") for name in files]
+        self._folder, self._files = folder, {name: file for file in opened for name in file.keys()}  # noqa: SIM118
+
+    def __getitem__(self, name: str) -> Tensor:
+        if name not in self._files:
+            raise UserError(f"{self._folder} has no tensor {name}, so it is of another model; set another `output`")
+        tensor: Tensor = self._files[name].get_tensor(name)
+        return tensor
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._files)
+
+    def __len__(self) -> int:
+        return len(self._files)
 
 
-def _complete(run: Path) -> list[Path]:
+def complete(run: Path) -> dict[int, Path]:
     folders = (path.parent for path in run.glob("checkpoints/step-*/state.json"))
-    return sorted((each for each in folders if each.name[5:].isdecimal()), key=lambda each: int(each.name[5:]))
+    return {int(folder.name[5:]): folder for folder in folders if folder.name[5:].isdecimal()}
+
+
+def save_checkpoint(run: Path, state: State, tensors: Iterable[tuple[str, str, Tensor]], cluster: Cluster) -> None:
+    """The ranks take turns with the tensors. The folder gets its name only when all of it is on the disk."""
+    partial, final = run / "checkpoints" / "partial", run / "checkpoints" / f"step-{state.step:06}"
+    writer = _Writer(partial, cluster.rank)
+    try:
+        with cluster.agreeing(), _writing(final):
+            if cluster.leads:
+                shutil.rmtree(partial, ignore_errors=True)
+                partial.mkdir(parents=True)
+        loads = [0] * cluster.size
+        for part, name, tensor in tensors:
+            rank = loads.index(min(loads))
+            loads[rank] += tensor.nbytes
+            if rank == cluster.rank:
+                writer.add(part, name, tensor)
+        with cluster.agreeing(), _writing(final):
+            writer.finish()
+        written = cluster.gather(writer.files)
+        state.files = {part: [name for own in written for name in own[part]] for part in writer.files}
+        with cluster.agreeing(), _writing(final):
+            if cluster.leads:
+                (partial / "state.json").write_text(json.dumps(state.model_dump()), encoding="utf-8")
+                flush_to_disk(partial / "state.json", partial)
+                shutil.rmtree(final, ignore_errors=True)  # what a kill left of an older one
+                partial.rename(final)
+                flush_to_disk(final.parent)
+    finally:
+        if cluster.leads:
+            shutil.rmtree(partial, ignore_errors=True)
+
+
+def prune(run: Path, keep_last: int, also: Collection[int]) -> None:
+    folders = complete(run)
+    kept = {folders[step] for step in [*sorted(folders)[-keep_last:], *also] if step in folders}
+    for folder in run.glob("checkpoints/step-*"):
+        if folder not in kept and folder.name[5:].isdecimal():
+            (folder / "state.json").unlink(missing_ok=True)  # first, so that half a folder never counts
+            shutil.rmtree(folder)
+
+
+def flush_to_disk(*paths: Path) -> None:
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+class _Writer:
+    """Keeps an error until the end, because the other ranks need this one to go on gathering."""
+
+    def __init__(self, folder: Path, rank: int) -> None:
+        self._folder, self._rank = folder, rank
+        self.files: dict[str, list[str]] = {"weights": [], "optimizer": []}
+        self._waiting: dict[str, dict[str, Tensor]] = {part: {} for part in self.files}
+        self._error: Exception | None = None
+
+    def add(self, part: str, name: str, tensor: Tensor) -> None:
+        self._waiting[part][name] = tensor.detach().cpu().contiguous()
+        if sum(each.nbytes for each in self._waiting[part].values()) >= _FILE_BYTES:
+            self._write(part)
+
+    def finish(self) -> None:
+        for part in self.files:
+            self._write(part)
+        if self._error:
+            raise self._error
+
+    def _write(self, part: str) -> None:
+        tensors, self._waiting[part] = self._waiting[part], {}
+        if tensors and not self._error:
+            self.files[part].append(f"{part}-{self._rank}-{len(self.files[part])}.safetensors")
+            try:
+                save_file(tensors, path := self._folder / self.files[part][-1])
+                flush_to_disk(path)
+            except (OSError, SafetensorError) as error:
+                self._error = error
+
+
+@contextmanager
+def _writing(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        raise UserError(
+            f"cannot write {folder} ({error}). Earlier checkpoints are whole: free some space, and run it again"
+        ) from None
+
+
+@contextmanager
+def _reading(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SafetensorError, json.JSONDecodeError, ValidationError, KeyError) as error:
+        reason = str(error).splitlines()[0]
+        raise UserError(f"{folder} is damaged ({reason}); remove it to use the one before") from None
 
 
 def _flatten(value: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:

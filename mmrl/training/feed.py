@@ -1,7 +1,7 @@
 """Supplies posed prompts, passing over the rows that cannot be used."""
 
-from collections.abc import Callable, Iterator, Sequence
-from itertools import islice
+from collections.abc import Iterator, Sequence
+from itertools import chain, islice
 from random import Random
 
 from mmrl.config.schema import Config
@@ -9,6 +9,7 @@ from mmrl.data.bad_rows import BadRows
 from mmrl.data.mixture import Mixture
 from mmrl.data.prefetch import Prefetcher
 from mmrl.data.source import Source
+from mmrl.distributed.cluster import Cluster
 from mmrl.errors import UserError
 from mmrl.models.family import Family
 from mmrl.training.posing import Posed, pose
@@ -17,54 +18,63 @@ _ROWS_AHEAD = 32  # in a sweep
 
 
 class TrainingFeed:
-    def __init__(self, sources: Sequence[Source], family: Family, config: Config, bad_rows: BadRows) -> None:
+    """All ranks draw the same rows, and take turns to pose them, so a step's rows do not depend on their number."""
+
+    def __init__(
+        self, sources: Sequence[Source], family: Family, config: Config, bad_rows: BadRows, cluster: Cluster
+    ) -> None:
         self._sources, self._family, self._config, self._bad_rows = sources, family, config, bad_rows
         self.mixture = Mixture(list(map(len, sources)), [source.config.weight for source in sources], config.train.seed)
-        self._prefetcher = Prefetcher(config)
+        self._prefetcher, self._cluster = Prefetcher(config), cluster
 
-    def take(self, progress: float) -> list[Posed]:
-        """One step's prompts. If that fails, the same rows are drawn next time."""
-        before, posed = list(self.mixture.drawn), list[Posed]()
-        try:
-            while len(posed) < self._config.train.prompts_per_step:
-                posed += self._draw(progress)
-        except BaseException:
-            self.mixture.drawn = before
-            raise
+    def take(self, progress: float) -> dict[int, Posed]:
+        """This rank's share of one step's prompts, by the number of their draw."""
+        posed: dict[int, Posed] = {}
+        missing = self._config.train.prompts_per_step
+        while missing:
+            draws = {}
+            for _ in range(missing):
+                number, index = self.mixture.draw()
+                draws[sum(self.mixture.drawn)] = self._sources[number], index, self.mixture.drawn[number]
+            outcomes = self._pose({key: draw[:2] for key, draw in draws.items()}, progress)
+            posed |= {key: each for key, each in outcomes.items() if isinstance(each, Posed)}
+            errors = self._cluster.merge({key: each for key, each in outcomes.items() if isinstance(each, UserError)})
+            with self._cluster.agreeing():
+                for key, error in errors.items():
+                    source, index, tried = draws[key]
+                    self._bad_rows.add(source, index, error, tried)
+            missing = len(errors)
         return posed
 
     def metrics(self) -> dict[str, float]:
         counts = self._bad_rows.metrics("source", self._sources)
         return {"bad_rows": sum(counts.values())} | counts
 
-    def _draw(self, progress: float) -> list[Posed]:
-        number, index = self.mixture.draw()
-        source, rng = self._sources[number], Random(f"{self._config.train.seed} {sum(self.mixture.drawn)}")
-        ahead = islice(self.mixture.upcoming(), self._config.train.prompts_per_step)
-        try:
-            decoded = self._prefetcher.take((source, index), ((self._sources[n], row) for n, row in ahead))
-            return [pose(decoded, self._family, self._config, rng, progress, training=True)]
-        except UserError as error:
-            self._bad_rows.add(source, index, error, tried=self.mixture.drawn[number])
-            return []
+    def _pose(self, rows: dict[int, tuple[Source, int]], progress: float) -> dict[int, Posed | UserError]:
+        rank, size, config = self._cluster.rank, self._cluster.size, self._config
+        keys, outcomes = list(rows)[rank::size], dict[int, Posed | UserError]()
+        next_step = islice(self.mixture.upcoming(), rank, config.train.prompts_per_step, size)
+        later = [(self._sources[number], index) for number, index in next_step]
+        for place, key in enumerate(keys):
+            try:
+                decoded = self._prefetcher.take(rows[key], chain((rows[each] for each in keys[place + 1 :]), later))
+                rng = Random(f"{config.train.seed} {key}")
+                outcomes[key] = pose(decoded, self._family, config, rng, progress, training=True)
+            except UserError as error:
+                outcomes[key] = error
+        return outcomes
 
 
 def sweep(
-    source: Source,
-    family: Family,
-    config: Config,
-    on_bad_row: Callable[[Source, int, UserError, int], None],
-    training: bool = False,
-    limit: int | None = None,
-) -> Iterator[tuple[int, Posed]]:
-    """Each usable row in order. Problems are seeded by the row alone, so every sweep of every run sets the same."""
-    prefetcher, count = Prefetcher(config), min(len(source), limit or len(source))
-    for index in range(count):
-        upcoming = ((source, each) for each in range(index + 1, min(count, index + 1 + _ROWS_AHEAD)))
+    source: Source, rows: range, family: Family, config: Config, training: bool = False
+) -> Iterator[tuple[int, Posed | UserError]]:
+    """Each row in order. Problems are seeded by the row alone, so every sweep of every run sets the same."""
+    prefetcher = Prefetcher(config)
+    for place, index in enumerate(rows):
+        outcome: Posed | UserError
         try:
-            decoded = prefetcher.take((source, index), upcoming)
-            posed = pose(decoded, family, config, Random(index), 0.0 if training else 1.0, training)
+            decoded = prefetcher.take((source, index), ((source, each) for each in rows[place + 1 :][:_ROWS_AHEAD]))
+            outcome = pose(decoded, family, config, Random(index), 0.0 if training else 1.0, training)
         except UserError as error:
-            on_bad_row(source, index, error, index + 1)
-        else:
-            yield index, posed
+            outcome = error
+        yield index, outcome

@@ -1,73 +1,169 @@
 """The gradient of one step's GRPO loss."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
+from PIL import Image
 from torch import Tensor
 
 from mmrl.algorithms.losses import ClippedLoss, kl_estimate
 from mmrl.config.schema import Config
+from mmrl.distributed.balance import balanced
+from mmrl.distributed.cluster import Cluster
 from mmrl.models.policy import Policy
-from mmrl.training.packing import Rollout, loss_rows, pack
+from mmrl.reporting.console import notice
+from mmrl.rollout.sampling import Sampled
+from mmrl.sample import IMAGE_MARKER, Message
+from mmrl.training.packing import Distinct, Piece, Rollout, loss_rows, pack
 from mmrl.training.passes import MicroBatch, run_pass
 from mmrl_kernels.softmax import Tokens
-
-# Mean |sampler - trainer| per token. Rounding in bf16 gives under 0.1, wrong positions or weights give several.
-_LARGEST_LOGPROB_GAP = 0.5
 
 
 @dataclass(frozen=True)
 class Gradient:
     metrics: dict[str, float]
-    logprobs: Tensor  # of the tokens that were computed
+    logprobs: Tensor  # of the tokens that this rank computed
 
 
-def accumulate_gradient(policy: Policy, rollouts: Sequence[Rollout], config: Config) -> Gradient:
-    """Adds to the weights' gradients that of the loss's mean over all the step's completion tokens."""
-    kl_coef = config.algorithm.kl_coef
-    batches = _micro_batches(policy, rollouts, config)
-    metrics = {"loss": 0.0, "tokens/computed": sum(len(piece) for batch in batches for piece in batch.pieces)}
-    if not batches:
-        return Gradient(metrics, torch.empty(0))
-    # Skipped completions still count, so that skipping them changes nothing.
-    total = sum(sum(completion.trained) for rollout in rollouts for completion in rollout.completions)
-    references = _reference_logprobs(policy, batches) if kl_coef else []
-    losses = [
-        ClippedLoss(batch.rows.advantages, batch.rows.copies / total, None, references[n] if kl_coef else None, kl_coef)
-        for n, batch in enumerate(batches)
-    ]
-    with torch.enable_grad():
-        outputs = run_pass(policy, batches, losses)
+class GradientPass:
+    """Each rank adds its share of the gradient of the loss's mean over all the step's completion tokens."""
 
-    copies = torch.cat([batch.rows.copies for batch in batches])
-    logprobs = torch.cat([output.logprobs for output in outputs])
-    per_token = {
-        "entropy": torch.cat([output.entropy for output in outputs]),
-        "logprob_gap": (logprobs - torch.cat([batch.rows.sampler_logprobs for batch in batches])).abs(),
-        **({"kl": kl_estimate(logprobs, torch.cat(references))} if kl_coef else {}),
-    }
-    metrics["loss"] = float(torch.stack([output.loss for output in outputs]).sum())
-    metrics |= {name: float((values * copies).sum() / copies.sum()) for name, values in per_token.items()}
-    if metrics["logprob_gap"] > _LARGEST_LOGPROB_GAP / min(1.0, config.rollout.temperature):  # it scales errors too
-        raise RuntimeError(
-            f"sampler and trainer log-probs differ by {metrics['logprob_gap']:.2f} per token, so they do not see the "
-            "same weights, media or positions. No update was made. Try model.dtype=float32 to rule out rounding."
+    def __init__(self, policy: Policy, config: Config, cluster: Cluster, foreign_sampler: bool = False) -> None:
+        self._policy, self._config, self._cluster, self._foreign = policy, config, cluster, foreign_sampler
+        self._budget = config.train.micro_batch_tokens
+
+    def run(self, rollouts: Sequence[Rollout], zero_gradients: Callable[[], None]) -> Gradient:
+        # Skipped completions still count, so that skipping them changes nothing.
+        tokens = sum(sum(completion.trained) for rollout in rollouts for completion in rollout.completions)
+        total = max(1, sum(self._cluster.gather(tokens)))
+        rollouts = balanced(self._cluster, rollouts, lambda rollout: _size(self._pack([rollout])))
+        while True:
+            batches = self._pack(rollouts) or self._probe(rollouts)
+            zero_gradients()
+            try:
+                sums, logprobs = self._accumulate(self._padded(batches), total)
+                break
+            except torch.OutOfMemoryError:
+                if not self._shrink(rollouts, batches):
+                    raise
+            torch.cuda.empty_cache()
+        return Gradient(self._metrics(self._cluster.gather(sums | {"computed": _size(batches)})), logprobs)
+
+    def _accumulate(self, packed: Sequence[Sequence[Piece]], total: int) -> tuple[dict[str, float], Tensor]:
+        if not packed:
+            return {}, torch.empty(0)
+        batches, kl_coef = list(map(self._micro_batch, packed)), self._config.algorithm.kl_coef
+        references = self._reference_logprobs(batches) if kl_coef else []
+        losses = [
+            ClippedLoss(
+                batch.rows.advantages,
+                batch.rows.copies / total,
+                reference_logprobs=references[number] if kl_coef else None,
+                kl_coef=kl_coef,
+                sampler_logprobs=batch.rows.sampler_logprobs,
+                importance_cap=self._importance_cap,
+            )
+            for number, batch in enumerate(batches)
+        ]
+        with torch.enable_grad():
+            outputs = run_pass(self._policy, batches, losses)
+
+        copies = torch.cat([batch.rows.copies for batch in batches])
+        logprobs = torch.cat([output.logprobs for output in outputs])
+        gaps, cap = logprobs - torch.cat([batch.rows.sampler_logprobs for batch in batches]), self._importance_cap
+        per_token = {
+            "entropy": torch.cat([output.entropy for output in outputs]),
+            "logprob_gap": gaps.abs(),
+            **({"kl": kl_estimate(logprobs, torch.cat(references))} if kl_coef else {}),
+            **({"importance_capped": gaps.exp() > cap} if cap else {}),
+        }
+        sums = {name: (values * copies).sum() for name, values in per_token.items()}
+        sums |= {"copies": copies.sum(), "loss": torch.stack([output.loss for output in outputs]).sum()}
+        return dict(zip(sums, torch.stack([each.float() for each in sums.values()]).tolist(), strict=True)), logprobs
+
+    def _metrics(self, by_rank: Sequence[dict[str, float]]) -> dict[str, float]:
+        sums = Counter[str]()
+        for own in by_rank:
+            sums.update(own)
+        metrics: dict[str, float] = {"loss": float(sums.pop("loss", 0)), "tokens/computed": sums.pop("computed")}
+        if len(by_rank) > 1:
+            metrics["tokens/busiest_rank"] = max(own["computed"] for own in by_rank)
+        if copies := sums.pop("copies", 0):
+            metrics |= {name: value / copies for name, value in sums.items()}
+            self._check_gap(metrics["logprob_gap"])
+        return metrics
+
+    def _check_gap(self, gap: float) -> None:
+        settings = self._config.rollout
+        if gap <= settings.max_logprob_gap / min(1.0, settings.temperature) or gap != gap:  # it scales errors too
+            return
+        cause = (
+            "vLLM has not got the trainer's weights, or prepares media or positions in another way. Read its warnings "
+            "above, and compare with rollout.backend=builtin"
+            if self._foreign
+            else "They do not see the same weights, media or positions. Try model.dtype=float32 to rule out rounding"
         )
-    return Gradient(metrics, logprobs)
+        lag = " With overlap, one update's change counts too; lower train.learning_rate." * settings.server.overlap
+        raise RuntimeError(
+            f"sampler and trainer log-probs differ by {gap:.2f} per token, which is over rollout.max_logprob_gap, so "
+            f"no update was made. {cause}.{lag}"
+        )
+
+    @property
+    def _importance_cap(self) -> float | None:
+        return self._config.rollout.importance_cap if self._foreign else None
+
+    def _pack(self, rollouts: Sequence[Rollout]) -> list[list[Piece]]:
+        return pack(rollouts, self._budget, skip_zero_advantage=not self._config.algorithm.kl_coef)
+
+    def _probe(self, rollouts: Sequence[Rollout]) -> list[list[Piece]]:
+        """Broken weights write nonsense and so give flat groups, which would otherwise never show their gap."""
+        first = [replace(each, completions=each.completions[:1], advantages=[0.0]) for each in rollouts[:1]]
+        return pack(first if self._foreign else [], self._budget, skip_zero_advantage=False)
+
+    def _shrink(self, rollouts: Sequence[Rollout], batches: Sequence[Sequence[Piece]]) -> bool:
+        """Halves the token budget, unless other ranks are waiting inside this pass or nothing can be split further."""
+        largest = max(_size([batch]) for batch in batches)
+        if self._policy.sharding.lockstep or len(pack(rollouts, 1, not self._config.algorithm.kl_coef)) <= len(batches):
+            return False
+        self._budget = max(1, min(self._budget, largest) // 2)
+        notice(f"Out of memory; going on with train.micro_batch_tokens={self._budget}.", from_any_rank=True)
+        return True
+
+    def _padded(self, batches: list[list[Piece]]) -> list[list[Piece]]:
+        """In lockstep, ranks must run equally many micro-batches, and a trained tower equally often in each."""
+        if not self._policy.sharding.lockstep:
+            return batches
+        by_rank = self._cluster.gather([sum(bool(piece.prompt.media_key) for piece in batch) for batch in batches])
+        padded = []
+        for number in range(max(1, *map(len, by_rank))):
+            media = [own[number] if number < len(own) else 0 for own in by_rank]
+            batch = batches[number] if number < len(batches) else []
+            missing = max(1, *media) - media[self._cluster.rank] if self._config.model.train_vision else not batch
+            padded.append([*batch, *[self._filler] * missing])
+        return padded
+
+    @cached_property
+    def _filler(self) -> Piece:
+        """A small image and one token, of which there are no copies, so that it weighs nothing."""
+        prompt = self._policy.family.encode([Message("user", IMAGE_MARKER)], [Image.new("RGB", (64, 64))], [])
+        sampled = Sampled((int(self._policy.bans.argmin()),), (0.0,), (True,), False)
+        return Piece(prompt, [Distinct(sampled, Counter({0.0: 0}))], last=True)
+
+    def _micro_batch(self, pieces: Sequence[Piece]) -> MicroBatch:
+        rows, settings = loss_rows(pieces, self._policy.device), self._config.rollout
+        early = (rows.offsets < settings.min_new_tokens).to(torch.int8)
+        return MicroBatch(pieces, rows, Tokens(rows.ids, early, self._policy.bans, settings.temperature))
+
+    @torch.no_grad()
+    def _reference_logprobs(self, batches: Sequence[MicroBatch]) -> list[Tensor]:
+        with self._policy.reference() as reference:
+            outputs = run_pass(reference, batches, [lambda logprobs, _entropy, _rows: logprobs] * len(batches))
+        return [output.logprobs for output in outputs]
 
 
-def _micro_batches(policy: Policy, rollouts: Sequence[Rollout], config: Config) -> list[MicroBatch]:
-    batches = []
-    for pieces in pack(rollouts, config.train.micro_batch_tokens, skip_zero_advantage=not config.algorithm.kl_coef):
-        rows = loss_rows(pieces, policy.device)
-        early = (rows.offsets < config.rollout.min_new_tokens).to(torch.int8)
-        batches.append(MicroBatch(pieces, rows, Tokens(rows.ids, early, policy.bans, config.rollout.temperature)))
-    return batches
-
-
-@torch.no_grad()
-def _reference_logprobs(policy: Policy, batches: Sequence[MicroBatch]) -> list[Tensor]:
-    with policy.reference() as reference:
-        outputs = run_pass(reference, batches, [lambda logprobs, _entropy, _rows: logprobs] * len(batches))
-    return [output.logprobs for output in outputs]
+def _size(batches: Sequence[Sequence[Piece]]) -> int:
+    return sum(len(piece) for batch in batches for piece in batch)

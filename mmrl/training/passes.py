@@ -1,7 +1,8 @@
 """Forward and backward over micro-batches: with shared prompts, or one completion at a time."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -24,7 +25,7 @@ class MicroBatch:
 
 def run_pass(policy: Policy, batches: Sequence[MicroBatch], losses: Sequence[TokenLoss]) -> list[HeadOutput]:
     """Adds each loss's gradient to the weights, unless gradients are off."""
-    run = _shared_pass if policy.shares_prompts else _generic_pass
+    run = _lockstep_pass if policy.sharding.lockstep else _shared_pass if policy.shares_prompts else _generic_pass
     return [output._replace(loss=output.loss.detach()) for output in run(policy, batches, losses)]
 
 
@@ -36,8 +37,7 @@ def _shared_pass(policy: Policy, batches: Sequence[MicroBatch], losses: Sequence
         for prompt in (piece.prompt for piece in batch.pieces):
             if prompt not in towers and (features := policy.features(prompt)) is not None:
                 towers[prompt], cuts[prompt] = features, features.detach().requires_grad_(features.requires_grad)
-        hidden = _completion_states(policy, batch, [cuts.get(piece.prompt) for piece in batch.pieces])
-        output = fused_loss(hidden, policy.head_weight(), batch.tokens, loss, policy.kernels.softmax)
+        output = _forward(policy, batch, loss, cuts.get)
         if output.loss.requires_grad:
             output.loss.backward()
         for prompt in (piece.prompt for piece in batch.pieces if piece.last and piece.prompt in towers):
@@ -45,6 +45,25 @@ def _shared_pass(policy: Policy, batches: Sequence[MicroBatch], losses: Sequence
             if gradient is not None:
                 features.backward(gradient)
         yield output
+
+
+def _lockstep_pass(policy: Policy, batches: Sequence[MicroBatch], losses: Sequence[TokenLoss]) -> Iterator[HeadOutput]:
+    """One forward and one backward for each micro-batch, as ZeRO needs. A split group runs a trained tower again."""
+    for batch, loss in zip(batches, losses, strict=True):
+        output = policy.sharding.forward(partial(_forward, policy, batch, loss, policy.features), batch is batches[-1])
+        if output.loss.requires_grad:
+            policy.sharding.backward(output.loss)
+        yield output
+
+
+def _forward(
+    policy: Policy, batch: MicroBatch, loss: TokenLoss, features: Callable[[EncodedPrompt], Tensor | None]
+) -> HeadOutput:
+    def head(hidden: Tensor) -> HeadOutput:
+        return fused_loss(hidden, policy.head_weight(), batch.tokens, loss, policy.kernels.softmax)
+
+    hidden = _completion_states(policy, batch, [features(piece.prompt) for piece in batch.pieces])
+    return policy.sharding.with_head(head, hidden)
 
 
 def _completion_states(policy: Policy, batch: MicroBatch, features: Sequence[Tensor | None]) -> Tensor:

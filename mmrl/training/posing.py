@@ -27,9 +27,8 @@ def pose(decoded: Decoded, family: Family, config: Config, rng: Random, progress
     with located(sample.origin):
         if (made := task.prepare(sample, rng)) is not sample:
             images = list(map(load_image, made.images))
-            sample = replace(
-                made, images=images, id=sample.id, task=sample.task, source=sample.source, origin=sample.origin
-            )
+            kept = {name: getattr(sample, name) for name in ("id", "task", "source", "origin", "verifier")}
+            sample = replace(made, images=images, **kept)
         clips: list[Clip] = decoded.clips or [read_clip(video, config) for video in sample.videos]
         context = Context(decoded.problem.options, progress, training, family.frames(sample.images, clips))
         check_label(task, sample, context)

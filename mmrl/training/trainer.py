@@ -1,27 +1,34 @@
 """The GRPO loop."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-from mmrl.algorithms.advantages import group_advantages
 from mmrl.config.loading import ConfigLike, load_config
 from mmrl.data.bad_rows import BadRows
 from mmrl.data.routing import Router
 from mmrl.data.source import open_sources
-from mmrl.errors import UserError
+from mmrl.distributed.cluster import Agreed, join
+from mmrl.distributed.zero_settings import zero_stage
+from mmrl.errors import Interrupted, UserError
 from mmrl.group import Group
+from mmrl.models.family import SharingFamily
+from mmrl.models.loading import load_family
 from mmrl.reporting.console import notice
 from mmrl.reporting.evaluation_metrics import evaluation_metrics
 from mmrl.reporting.health import Health
 from mmrl.reporting.metrics import Stopwatch, training_metrics
 from mmrl.reporting.progress import Progress, show_progress
-from mmrl.reporting.run_folder import RunFolder
 from mmrl.training.actor import Actor
-from mmrl.training.checkpoints import Checkpoint, save_checkpoint
+from mmrl.training.checkpoints import State
+from mmrl.training.collector import Collector
 from mmrl.training.evaluation import predict
 from mmrl.training.feed import TrainingFeed
-from mmrl.training.gradient import accumulate_gradient
-from mmrl.training.optimizer import Optimizer
-from mmrl.training.packing import Rollout
+from mmrl.training.history import History
+from mmrl.training.interrupts import Interrupts
+from mmrl.training.learner import Learner
+from mmrl.training.memory_faults import advising
+from mmrl.training.randomness import derive_seed, global_generators
 
 
 def train(config: ConfigLike) -> "Trainer":
@@ -30,135 +37,161 @@ def train(config: ConfigLike) -> "Trainer":
 
 
 class Trainer:
-    """`config` is a path, a shipped config's name, a dict or a Config."""
+    """`config` is a path, a shipped config's name, a dict or a Config. Under torchrun, every rank makes one."""
 
     def __init__(self, config: ConfigLike) -> None:
         self.config = config = load_config(config)
-        self._run = RunFolder(config)
-        self._lock = self._run.claim()
-        if checkpoint := Checkpoint.latest(self._run.path):
-            checkpoint.refuse_changes(config, ["model", "data.train", "algorithm", "train.seed"])
-        router, self._bad_rows = Router(config.tasks), BadRows(config.data.max_bad_share)
-        sources, self._eval_sources = open_sources(config.data, router)
-        self._bad_rows.look_over([*sources, *self._eval_sources])
-        self._actor = Actor(config, router)
-        self._feed = TrainingFeed(sources, self._actor.family, config, self._bad_rows)
-        self._optimizer = Optimizer(self._actor.policy.trainable(), config.train)
-        self._health = Health()
-        self._progress = Progress()
-        self.steps_done = 0
-        if checkpoint:
-            self._optimizer.load(checkpoint.tensors("weights"), checkpoint.tensors("optimizer"))
-            self.steps_done, self._feed.mixture.drawn = checkpoint.step, checkpoint.drawn
-        self.metrics = self._run.metrics_until(self.steps_done) if checkpoint else []
-        self._saved_step, self._drawn = self.steps_done, list(self._feed.mixture.drawn)  # as of the last whole step
-        self._begun = False
+        self._cluster = cluster = join(config.distributed.timeout)
+        self._history = history = History(config, cluster)
+        self._router, self._bad_rows = Router(config.tasks), BadRows(config.data.max_bad_share)
+        self._sources, self._eval_sources = open_sources(config.data, self._router)
+        history.refuse_other_rows(self._sources)
+        if config.train.keep_best and "eval/" in config.train.best_metric and not self._eval_sources:
+            raise UserError("train.keep_best needs data.eval, or a train.best_metric such as `reward`")
+        self._bad_rows.look_over([*self._sources, *self._eval_sources])
+        family = load_family(config.model)
+        stage = zero_stage(config, cluster.size, isinstance(family, SharingFamily))
+        with advising("loading"):
+            self._actor = Actor(config, family, self._router, cluster, stage)
+            self._learner = Learner(self._actor, stage, history.checkpoint)
+        self._feed = TrainingFeed(self._sources, family, config, self._bad_rows, cluster)
+        self._collector = Collector(self._actor, self._feed)
+        self._interrupts = Interrupts(
+            cluster, at_once=cluster.size == 1 and not stage and not self._actor.sampler.foreign
+        )
+        self._health, self._progress = Health(), Progress()
+        self.metrics, self.steps_done = history.metrics, history.saved_step
+        # As of the last whole step.
+        self._drawn, self._task_states = list(self._feed.mixture.drawn), self._router.states()
+        if history.checkpoint:
+            state = history.checkpoint.state
+            self._drawn, self._task_states = state.drawn, state.tasks[cluster.rank % len(state.tasks)]
+            self._bad_rows.earlier = dict(zip(self._sources, map(set, state.bad_rows), strict=True))
+            self._rewind()
 
     def train(self) -> "Trainer":
-        """Runs the steps that are left."""
-        steps = self.config.train.steps
-        if self.steps_done >= steps:
-            notice(f"{self._run.path} has all {steps} steps. Raise train.steps to go on, or set another `output`.")
+        """Runs the steps that are left. Ctrl-C or SIGTERM saves the last whole step, and raises KeyboardInterrupt."""
+        steps, path = self.config.train.steps, self._history.path
+        if self.steps_done >= steps and not self._lacks_evaluation():
+            notice(f"{path} has all {steps} steps. Raise train.steps to go on, or set another `output`.")
         else:
-            notice(self._summary())
-            with show_progress(self.steps_done, steps) as self._progress:
+            notice(self._learner.summary() + f" Resuming after step {self.steps_done}." * bool(self.steps_done))
+            with show_progress(self.steps_done, steps, self._cluster.leads) as self._progress, self._saving_on_stop():
+                self._begin()
                 while self.steps_done < steps:
                     self.step()
             self._progress = Progress()
-            notice(f"Done. Metrics, rollouts and checkpoints are in {self._run.path}.")
-        self._lock.release()
+            notice(f"Done. Metrics, rollouts and checkpoints are in {path}.")
+        self._history.close()
         return self
 
     def step(self) -> list[Group]:
         """Runs one step, with any evaluation and checkpoint that is due, and returns its groups."""
-        self._begin()
-        try:
+        self._history.open(self.steps_done)
+        with self._saving_on_stop():
+            self._begin()
             groups, metrics = self._learn(self.steps_done + 1)
-        except UserError:  # bad rows or a failing verifier, found before the weights changed
-            self._save()
-            raise
-        self.steps_done, self._drawn = self.steps_done + 1, list(self._feed.mixture.drawn)
-        must_save = True  # an evaluation that fails must not cost the training
-        try:
-            if self._is_due(self.config.train.eval_every):
-                metrics |= self.evaluate()
-            must_save = self._is_due(self.config.train.save_every)
-        finally:
-            self._record(metrics, groups)
-            if must_save:
-                self._save()
-        self._health.watch(metrics, groups)
+            self._history.record(metrics, groups)
+            self._progress.update(metrics)
+            self._evaluate_and_save()
+            self._health.watch(metrics, groups)
+            self._interrupts.check()
         return groups
 
     def evaluate(self) -> dict[str, float]:
         """The current weights' metrics on `data.eval`."""
-        with self._progress.evaluating(sum(map(len, self._eval_sources))) as advance:
-            groups = predict(self._actor, self._eval_sources, self._bad_rows, advance)
-        return evaluation_metrics(groups, self._actor.tasks) | self._bad_rows.metrics("eval", self._eval_sources)
+        with self._progress.evaluating(sum(map(len, self._eval_sources))) as advance, self._seeded("eval"):
+
+            def between_batches(rows: int) -> None:
+                advance(rows)
+                self._interrupts.check()
+
+            groups = predict(self._actor, self._eval_sources, self._bad_rows, between_batches)
+            with self._cluster.agreeing():
+                metrics = evaluation_metrics(groups, self._actor.tasks) if self._cluster.leads else {}
+        return self._cluster.share(metrics) | self._bad_rows.metrics("eval", self._eval_sources)
 
     def _learn(self, step: int) -> tuple[list[Group], dict[str, float]]:
-        actor, config, clock = self._actor, self.config, Stopwatch()
-        with clock("data"):
-            posed = self._feed.take(progress=min(1.0, (step - 1) / config.train.steps))
-        with clock("rollout"):
-            sampled = actor.sample(posed, config.rollout.group_size, config.rollout.temperature, f"step {step}")
-        with clock("reward"):
-            groups = actor.scorer.compare(actor.score(posed, sampled))
-            advantages = [_assign_advantages(group) for group in groups]
-        with clock("train"):
-            rollouts = list(map(Rollout, (each.prompt for each in posed), sampled, advantages))
-            self._optimizer.zero_gradients()
-            gradient = accumulate_gradient(actor.policy, rollouts, config)
-            norm = self._optimizer.step(step)
-        return groups, {
+        clock = Stopwatch()
+        with self._interrupts.allowed(), self._seeded("train"):
+            experience = self._collector.collect(step, clock)
+            self._interrupts.check()
+            with clock("train"):
+                gradient = self._learner.accumulate(experience.rollouts)
+            task_states = self._router.states()
+        with clock("update"):
+            norm = self._learner.update(step)
+        self.steps_done, self._drawn, self._task_states = step, experience.drawn, task_states
+        return experience.groups, {
             "step": step,
-            **training_metrics(groups),
+            **training_metrics(experience.groups),
             **gradient.metrics,
             "grad_norm": norm,
-            "learning_rate": self._optimizer.learning_rate(step),
+            "learning_rate": self._learner.optimizer.learning_rate(step),
             "skipped_update": float(not math.isfinite(norm)),
-            **self._feed.metrics(),
+            **experience.metrics,
             **clock.metrics(),
         }
 
     def _begin(self) -> None:
-        if self._lock.superseded:
-            raise UserError(f"a newer Trainer has taken over {self._run.path}; give each its own `output`")
-        if not self._lock.release.alive:  # a step past the last, after `train` gave the folder up
-            latest = Checkpoint.latest(self._run.path)
-            if latest and latest.step > self.steps_done:
-                raise UserError(f"{self._run.path} has been trained further since; make a new Trainer")
-            self._lock = self._run.claim()
-        if not self._begun:
-            self._run.begin(self.steps_done)
-            self._begun = True
-        if not self.metrics and not self.steps_done and self._eval_sources:
-            self._record({"step": 0} | self.evaluate(), [])
+        """Makes up for an evaluation that is due: before training, or because the last was interrupted."""
+        self._history.open(self.steps_done)
+        if self._lacks_evaluation():
+            self._evaluate_and_save()
+
+    def _evaluate_and_save(self) -> None:
+        if self._lacks_evaluation():
+            try:
+                with self._interrupts.allowed():
+                    metrics = self.evaluate()
+            except (Exception, KeyboardInterrupt):
+                if self._cluster.size == 1:  # whatever went wrong there must not cost the training
+                    self._save()
+                raise
+            self._task_states = self._router.states()
+            self._history.amend(metrics) if self.steps_done else self._history.record({"step": 0} | metrics, [])
+            self._progress.update({"step": self.steps_done} | metrics)
+        if self.steps_done in self._history.best_steps() or self._is_due(self.config.train.save_every):
+            self._save()
+
+    @contextmanager
+    def _saving_on_stop(self) -> Iterator[None]:
+        """A signal, bad rows or a failing verifier drop the step at hand, and keep those before it."""
+        with self._interrupts.caught():
+            try:
+                yield
+            except BaseException as error:
+                self._rewind()
+                if isinstance(error, Interrupted | (Agreed if self._cluster.size > 1 else UserError)):
+                    self._save()
+                raise
+
+    def _rewind(self) -> None:
+        self._collector.rewind(self._drawn)
+        self._router.restore(self._task_states)
 
     def _save(self) -> None:
-        if self.steps_done > self._saved_step:
-            save_checkpoint(self.config, self.steps_done, self._drawn, self._optimizer.masters, self._optimizer.state())
-            self._saved_step = self.steps_done
+        if self.steps_done > self._history.saved_step and self._history.is_whole and self._learner.is_whole:
+            state = State(
+                step=self.steps_done,
+                config=self.config.model_dump(mode="json"),
+                dtype=str(self._actor.policy.dtype).removeprefix("torch."),
+                rows=list(map(len, self._sources)),
+                drawn=self._drawn,
+                bad_rows=[sorted(self._bad_rows.met(source)) for source in self._sources],
+                tasks=self._cluster.gather(self._task_states),
+            )
+            self._history.save(state, self._learner.optimizer.tensors())
+
+    def _lacks_evaluation(self) -> bool:
+        if not self._eval_sources or (self.steps_done and not self._is_due(self.config.train.eval_every)):
+            return False
+        return "eval/accuracy" not in self.metrics[-1] if self.metrics else not self.steps_done
 
     def _is_due(self, every: int) -> bool:
         return self.steps_done == self.config.train.steps or (every > 0 and self.steps_done % every == 0)
 
-    def _record(self, metrics: dict[str, float], groups: list[Group]) -> None:
-        self.metrics.append(metrics)
-        self._run.record(metrics, groups)
-        self._progress.update(metrics)
-
-    def _summary(self) -> str:
-        policy = self._actor.policy
-        trained = sum(weight.numel() for weight in policy.trainable().values())
-        kernels = f", {policy.kernels.attention} attention, {policy.kernels.loss} loss" if policy.shares_prompts else ""
-        resuming = f" Resuming after step {self.steps_done}." if self.steps_done else ""
-        setup = f"{policy.device} ({str(policy.dtype).removeprefix('torch.')}{kernels})"
-        return f"Training {trained:,} weights of {self.config.model.name} on {setup}.{resuming}"
-
-
-def _assign_advantages(group: Group) -> list[float]:
-    advantages = group_advantages(group.rewards)
-    for completion, advantage in zip(group.completions, advantages, strict=True):
-        completion.advantage = advantage
-    return advantages
+    @contextmanager
+    def _seeded(self, purpose: str) -> Iterator[None]:
+        with global_generators(derive_seed(self.config.train.seed, purpose, self.steps_done, self._cluster.rank)):
+            yield

@@ -6,12 +6,12 @@ import pytest
 import torch
 
 from helpers import FAMILIES, make_config
-from mmrl.training.gradient import accumulate_gradient
 from mmrl.training.packing import Rollout, pack
 from mmrl_kernels.reference import relative_error
 from stock import (
     FLAT_GROUP,
     MEDIA,
+    accumulate_gradient,
     encode,
     gradients,
     make_policy,

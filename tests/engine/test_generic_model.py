@@ -8,8 +8,17 @@ import mmrl
 from helpers import make_config
 from mmrl.models.tiny import tiny_text_config, tiny_tokenizer
 from mmrl.rollout.generic import GenericRollout
-from mmrl.training.gradient import accumulate_gradient
-from stock import FLAT_GROUP, encode, gradients, make_policy, mixed_group, sampling, stock_step, worst_error
+from stock import (
+    FLAT_GROUP,
+    accumulate_gradient,
+    encode,
+    gradients,
+    make_policy,
+    mixed_group,
+    sampling,
+    stock_step,
+    worst_error,
+)
 
 TEMPLATE = (
     "{% for turn in messages %}{{ turn.role }}: {% for part in turn.content %}"

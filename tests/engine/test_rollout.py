@@ -4,9 +4,8 @@ import torch
 from helpers import FAMILIES, make_config, noise
 from mmrl import Message
 from mmrl.rollout.builtin import BuiltinRollout
-from mmrl.training.gradient import accumulate_gradient
 from mmrl.training.packing import Rollout
-from stock import MEDIA, encode, make_policy, nudge, sampling, stock_logprobs, stock_models
+from stock import MEDIA, accumulate_gradient, encode, make_policy, nudge, sampling, stock_logprobs, stock_models
 
 
 def generate(policy, prompts, batch_size=256, prefill_tokens=4096, **settings):

@@ -12,8 +12,9 @@ from mmrl import Task, Trainer, UserError, Video, register_task
 from mmrl.algorithms.advantages import group_advantages
 from mmrl.config.loading import load_config
 from mmrl.config.schema import TrainConfig
+from mmrl.distributed.cluster import Cluster
 from mmrl.models.feature_cache import FeatureCache
-from mmrl.training.optimizer import Optimizer
+from mmrl.training.optimizer import ReplicatedOptimizer
 
 HELD_OUT = "data.eval=[{recipe: {name: colours, seed: 1}}]"
 
@@ -118,7 +119,10 @@ def test_kl_starts_at_zero_and_grows(lora):
 
 def test_updates_too_small_for_bfloat16_add_up_in_the_master_copy():
     weight = torch.nn.Parameter(torch.full((4,), 0.02, dtype=torch.bfloat16))
-    start, optimizer = weight.detach().float(), Optimizer({"weight": weight}, TrainConfig(learning_rate=1e-6))
+    start, optimizer = (
+        weight.detach().float(),
+        ReplicatedOptimizer({"weight": weight}, TrainConfig(learning_rate=1e-6), Cluster()),
+    )
     for step in range(1, 101):
         optimizer.zero_gradients()
         weight.sum().backward()
@@ -136,7 +140,7 @@ def test_training_runs_in_bfloat16(family, lora):
     overrides = "model.dtype=bfloat16", "model.train_vision=true", f"model.lora={lora}", "train.steps=1"
     trainer = mmrl.train(make_config(*overrides, family=family))
     assert {weight.dtype for weight in weights(trainer).values()} == {torch.bfloat16}
-    assert {each.dtype for each in load_file("run/checkpoints/step-000001/weights.safetensors").values()} == {
+    assert {each.dtype for each in load_file("run/checkpoints/step-000001/weights-0-0.safetensors").values()} == {
         torch.float32
     }
     assert trainer.metrics[0]["logprob_gap"] < 0.05 < trainer.metrics[0]["grad_norm"]
@@ -145,7 +149,9 @@ def test_training_runs_in_bfloat16(family, lora):
 def test_schedules_and_clipping():
     def optimizer(**settings):
         weight = torch.nn.Parameter(torch.zeros(4))
-        return Optimizer({"w": weight}, TrainConfig(steps=6, warmup_steps=2, learning_rate=1.0, **settings))
+        return ReplicatedOptimizer(
+            {"w": weight}, TrainConfig(steps=6, warmup_steps=2, learning_rate=1.0, **settings), Cluster()
+        )
 
     expected = {"constant": [0.5, 1, 1, 1, 1, 1], "linear": [0.5, 1, 1, 0.75, 0.5, 0.25]}
     for schedule, rates in (expected | {"cosine": [0.5, 1, 1, 0.854, 0.5, 0.146]}).items():

@@ -13,9 +13,9 @@ for needed in "transformers", "peft", "pydantic", "av", "qwen_vl_utils", "num2wo
 import mmrl
 from helpers import FAMILIES, make_config, noise
 from mmrl.rollout.builtin import BuiltinRollout
-from mmrl.training.gradient import accumulate_gradient
 from stock import (
     MEDIA,
+    accumulate_gradient,
     encode,
     gradients,
     make_policy,
@@ -62,7 +62,7 @@ def test_the_group_pass_and_the_sampler_equal_the_stock_model(family, dtype, tol
 @pytest.mark.parametrize("lora", ["null", "{rank: 8}"])
 def test_the_toy_task_is_learned_in_bfloat16_and_resumed(lora):
     run = "train={steps: 80, prompts_per_step: 8, learning_rate: 2e-3}", "rollout={group_size: 16, max_new_tokens: 1}"
-    overrides = *run, f"model.lora={lora}", "algorithm.kl_coef=0.001"
+    overrides = *run, "rollout.backend=builtin", f"model.lora={lora}", "algorithm.kl_coef=0.001"
     assert mmrl.train(make_config(*overrides)).metrics[-1]["reward"] > 0.9
     resumed = mmrl.train(make_config(*overrides, "train.steps=81")).metrics[-1]
     assert resumed["reward"] > 0.9 and math.isfinite(resumed["grad_norm"])

@@ -1,0 +1,1 @@
+"""Several processes: starting them, keeping them in step, and sharding the model."""

@@ -1,0 +1,55 @@
+"""LoRA adapters outside training: found in a folder, and folded into a model's weights."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.utils import find_adapter_config_file
+
+from mmrl.models.sharding import Sharding
+
+
+def adapter_base(name: str) -> str | None:
+    """The model that `name` adapts, if it is an adapter."""
+    if name.startswith("tiny:") or not (file := find_adapter_config_file(name)):
+        return None
+    if not (base := json.loads(Path(file).read_bytes()).get("base_model_name_or_path")):
+        raise ValueError("its adapter_config.json has no base_model_name_or_path")
+    return str(base)
+
+
+def merged(adapted: Any) -> Any:
+    """The plain model, with peft's adapters added to its weights."""
+    model = adapted.get_base_model()
+    head = model.get_output_embeddings()
+    if hasattr(head, "lora_A") and head.weight is model.get_input_embeddings().weight:
+        # The adapter changes the output layer alone.
+        head.base_layer.weight = nn.Parameter(head.weight.detach().clone())
+        untie(model.config)
+    return adapted.merge_and_unload()
+
+
+def untie(architecture: Any) -> None:
+    architecture.tie_word_embeddings = architecture.get_text_config().tie_word_embeddings = False
+
+
+@torch.no_grad()
+def plain_weights(model: Any, sharding: Sharding, tied: bool) -> Iterator[tuple[str, Tensor]]:
+    """The weights of `merged`, made one at a time in scratch memory, so that the model's own never change."""
+    head = model.get_output_embeddings()
+    for name, weight in model.state_dict(keep_vars=True).items():
+        owner, _, kind = name.replace(".base_layer.", ".").rpartition(".")
+        layer = model.get_submodule(owner)
+        if ".lora_" in name or (tied and layer is head and kind == "weight"):
+            continue
+        adapted = hasattr(layer, "lora_A") and kind == "weight"
+        with sharding.gathered(list(layer.parameters()) if adapted else [weight]):
+            if adapted:
+                down, up = (part["default"].weight.float() for part in (layer.lora_A, layer.lora_B))
+                plain = weight.float().addmm(up, down, alpha=layer.scaling["default"]).to(weight.dtype)
+            else:
+                plain = weight.detach().clone()
+        yield f"{owner}.{kind}", plain

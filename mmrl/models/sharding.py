@@ -1,0 +1,34 @@
+"""How a policy's weights are spread over the ranks. This base class holds them whole."""
+
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from torch import Tensor
+
+if TYPE_CHECKING:
+    from mmrl.models.policy import Policy
+
+_Result = TypeVar("_Result")
+
+
+class Sharding:
+    lockstep = False  # whether all ranks must call the same modules, in the same order, in each pass
+
+    def forward(self, work: Callable[[], _Result], last: bool) -> _Result:
+        """Runs one micro-batch, which may be the step's `last`."""
+        return work()
+
+    def backward(self, loss: Tensor) -> None:
+        loss.backward()
+
+    def with_head(self, work: Callable[[Tensor], _Result], hidden: Tensor) -> _Result:
+        """Runs `work(hidden)` with the output layer's weights whole."""
+        return work(hidden)
+
+    def gathered(self, weights: Iterable[Tensor]) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def whole(self, policy: "Policy") -> AbstractContextManager["Policy"]:
+        """The policy in a form that each rank can run by itself."""
+        return nullcontext(policy)

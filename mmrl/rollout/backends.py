@@ -1,0 +1,36 @@
+"""Picks the sampler."""
+
+import importlib.util
+
+from mmrl.config.schema import Config
+from mmrl.distributed.cluster import Cluster
+from mmrl.errors import UserError
+from mmrl.models.family import Family
+from mmrl.models.policy import Policy
+from mmrl.reporting.console import notice
+from mmrl.rollout.builtin import BuiltinRollout
+from mmrl.rollout.colocated import ColocatedRollout
+from mmrl.rollout.generic import GenericRollout
+from mmrl.rollout.remote import RemoteRollout
+from mmrl.rollout.sampling import Sampler
+
+
+def pick_backend(config: Config, family: Family, on_a_gpu: bool) -> str:
+    if config.rollout.backend != "auto":
+        return config.rollout.backend
+    if not on_a_gpu or not importlib.util.find_spec("vllm"):
+        return "builtin"
+    try:
+        family.check_for_vllm()
+    except UserError as error:
+        notice(f"Using the built-in rollout, because {error}")
+        return "builtin"
+    return "vllm"
+
+
+def make_sampler(backend: str, policy: Policy, config: Config, cluster: Cluster) -> Sampler:
+    if backend != "builtin":
+        return (ColocatedRollout if backend == "vllm" else RemoteRollout)(policy, config, cluster)
+    if policy.shares_prompts:
+        return BuiltinRollout(policy, config.rollout.batch_size, config.train.micro_batch_tokens)
+    return GenericRollout(policy)

@@ -1,0 +1,123 @@
+"""A run's folder as the trainer uses it: its lock, its logs and its checkpoints. The leading rank does the writing."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+from torch import Tensor
+
+from mmrl.config.schema import Config
+from mmrl.data.source import Source
+from mmrl.distributed.cluster import Cluster
+from mmrl.errors import UserError, suggestion
+from mmrl.group import Group
+from mmrl.reporting.run_folder import RunFolder, read_metrics
+from mmrl.training.checkpoints import Checkpoint, State, complete, flush_to_disk, prune, save_checkpoint
+
+
+class History:
+    def __init__(self, config: Config, cluster: Cluster) -> None:
+        self._config, self._cluster, self._folder = config, cluster, RunFolder(config)
+        self.path = self._folder.path
+        with cluster.agreeing():
+            self._lock = self._folder.claim() if cluster.leads else None
+        with cluster.agreeing():
+            if not (self.path / ".lock").exists():
+                raise UserError(f"output: rank {cluster.rank} cannot see {self.path}; put it on a disk that all share")
+            self.checkpoint = Checkpoint.latest(self.path)
+        self.saved_step = self.checkpoint.step if self.checkpoint else 0
+        self.metrics = cluster.share(
+            read_metrics(self.path, self.saved_step) if self.checkpoint and cluster.leads else []
+        )
+        self._begun = False
+        self.is_whole = True  # false after a failed write, when a further save would fail or be ahead of the logs
+        if self.checkpoint:
+            self.checkpoint.refuse_changes(config, ["model", "data.train", "algorithm", "train.seed"])
+            tasks = self.checkpoint.state.tasks
+            if len(tasks) != cluster.size and any(own != tasks[0] for own in tasks):
+                raise UserError(
+                    f"{self.path} was trained by {len(tasks)} processes whose tasks hold different states, so it can "
+                    f"go on only with {len(tasks)}; or export it, and start a new run from the export"
+                )
+
+    def refuse_other_rows(self, sources: Sequence[Source]) -> None:
+        for number, before in enumerate(self.checkpoint.state.rows if self.checkpoint else []):
+            if (now := len(sources[number])) != before:
+                raise UserError(
+                    f"data.train.{number} has {now:,} rows and had {before:,} when {self.path} was trained, so its "
+                    "order is lost; restore them (a bad row can be mended in place), or export the run and start a "
+                    "new one from the export"
+                )
+
+    def open(self, step: int) -> None:
+        """Before each step. The first cuts the logs back to the checkpoint."""
+        intact = self.is_whole
+        with self._writing():
+            if self._lock and self._lock.superseded:
+                raise UserError(f"a newer Trainer has taken over {self.path}; give each its own `output`")
+            if not intact:
+                raise UserError(f"a write to {self.path} failed; make a new Trainer, which resumes from its checkpoint")
+            if self._lock and not self._lock.release.alive:  # a step past the last, after `close`
+                if max(complete(self.path), default=0) > step:
+                    raise UserError(f"{self.path} has been trained further since; make a new Trainer")
+                self._lock = self._folder.claim()
+            if self._lock and not self._begun:
+                self._folder.begin(step)
+        self._begun = True
+
+    def close(self) -> None:
+        if self._lock:
+            self._lock.release()
+
+    def record(self, metrics: dict[str, float], groups: Sequence[Group]) -> None:
+        self.metrics.append(metrics)
+        with self._writing():
+            if self._cluster.leads:
+                self._folder.record(metrics, groups)
+
+    def amend(self, metrics: dict[str, float]) -> None:
+        """Adds to the last step's."""
+        self.metrics[-1] |= metrics
+        with self._writing():
+            if self._cluster.leads:
+                self._folder.replace_last(self.metrics[-1])
+
+    def best_steps(self) -> list[int]:
+        """The `keep_best` best, where the earlier of equals is the better."""
+        settings = self._config.train
+        return ranked_steps(self.metrics, settings.best_metric)[: settings.keep_best] if settings.keep_best else []
+
+    def save(self, state: State, tensors: Iterable[tuple[str, str, Tensor]]) -> None:
+        with self._writing():
+            if self._cluster.leads:  # a checkpoint must never be ahead of the logs
+                flush_to_disk(*self._folder.logs)
+        self.is_whole = False
+        save_checkpoint(self.path, state, tensors, self._cluster)
+        self.is_whole, self.saved_step = True, state.step
+        with self._writing():
+            if self._cluster.leads:
+                prune(self.path, self._config.train.keep_last, also=self.best_steps())
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        was_whole, self.is_whole = self.is_whole, False
+        with self._cluster.agreeing():
+            try:
+                yield
+            except OSError as error:
+                raise UserError(
+                    f"cannot write in {self.path} ({error}). Its checkpoints are whole: free some space, and run the "
+                    "command again"
+                ) from None
+        self.is_whole = was_whole
+
+
+def ranked_steps(metrics: Sequence[dict[str, float]], metric: str) -> list[int]:
+    name, sign = metric.removeprefix("-"), 1 if metric.startswith("-") else -1
+    known = {key for step in metrics for key in step}
+    # An evaluation's figures are all there once it has run, and the others after the first step.
+    if name not in known and ("eval/accuracy" if name.startswith("eval/") else "reward") in known:
+        raise UserError(f"train.best_metric: the run logs no {name!r}; {suggestion(name, known)}")
+    values = {int(each["step"]): each.get(name) for each in metrics if each["step"]}
+    scores = {step: sign * value for step, value in values.items() if value is not None and math.isfinite(value)}
+    return sorted(scores, key=scores.__getitem__)

@@ -1,0 +1,61 @@
+"""Turns Ctrl-C and SIGTERM into an exception, raised only where the run can still be saved."""
+
+import math
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from mmrl.distributed.cluster import Cluster
+from mmrl.errors import Interrupted
+from mmrl.reporting.console import notice
+
+_ECHO_SECONDS = 1.0  # the terminal and the launcher may each deliver one Ctrl-C
+
+
+class Interrupts:
+    def __init__(self, cluster: Cluster, at_once: bool) -> None:
+        """`at_once` if a step can be dropped anywhere, which other ranks, DeepSpeed and vLLM do not allow."""
+        self._cluster, self._at_once = cluster, at_once
+        self._signal, self._since, self._open = 0, -math.inf, False
+
+    @contextmanager
+    def caught(self) -> Iterator[None]:
+        """Signals wait for the next `check`, except within `allowed`."""
+        on_main_thread = threading.current_thread() is threading.main_thread()
+        numbers = (signal.SIGINT, signal.SIGTERM) if on_main_thread else ()
+        previous = {number: signal.signal(number, self._receive) for number in numbers}
+        try:
+            yield
+        finally:
+            for number, handler in previous.items():
+                signal.signal(number, handler)
+
+    @contextmanager
+    def allowed(self) -> Iterator[None]:
+        """Around work that changes nothing that lasts."""
+        self.check()
+        self._open = self._at_once
+        try:
+            yield
+        finally:
+            self._open = False
+
+    def check(self) -> None:
+        if number := max(self._cluster.gather(self._signal)):
+            self._signal = 0
+            raise Interrupted(number)
+
+    def _receive(self, number: int, _frame: object) -> None:
+        if time.monotonic() - self._since < _ECHO_SECONDS and self._cluster.size > 1:
+            return
+        self._since = time.monotonic()
+        if self._open:
+            self._open = False
+            raise Interrupted(number)
+        if self._signal and number == signal.SIGINT:
+            self._signal = 0
+            raise KeyboardInterrupt
+        self._signal = number
+        notice("Stopping as soon as the run can be saved. Ctrl-C again leaves without saving.")

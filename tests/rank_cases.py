@@ -1,0 +1,177 @@
+"""What each of several ranks does in tests/scale/test_ranks.py."""
+
+import json
+import math
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+import mmrl
+from helpers import make_config, read_jsonl, write_rows
+from mmrl.data.routing import Router
+from mmrl.distributed.cluster import join
+from mmrl.models.loading import load_family
+from mmrl.training.actor import Actor
+from mmrl.training.checkpoints import Checkpoint
+from mmrl.training.learner import Learner
+from stock import FLAT_GROUP, encode, make_policy, mixed_group, nudge, stock_step, worst_error
+
+HELD_OUT = "data.eval=[{recipe: {name: colours, seed: 1, count: 5}}]"
+TOWER, KL = "model.train_vision=true", "algorithm.kl_coef=0.3"
+VARIANTS = {
+    "tower, KL, checkpointing": [TOWER, KL, "train.gradient_checkpointing=true"],
+    "frozen tower, offload": ["distributed.offload_optimizer=true"],
+    "LoRA on tower and tied head, KL": ["model.lora={rank: 3, targets: [q_proj, qkv, lm_head]}", TOWER, KL],
+    "qwen3-vl": ["model.name=tiny:qwen3-vl", TOWER],
+    "smolvlm": ["model.name=tiny:smolvlm", TOWER],
+}
+
+
+def gradients(stage, variant):
+    """The worst error against one process's stock passes, for several ways to share out a step."""
+    overrides = [each for each in VARIANTS[variant] if stage or "offload" not in each]
+    config = make_config(*overrides, "train.max_grad_norm=1e9", "train.micro_batch_tokens=330", "model.dtype=float32")
+    torch.backends.cudnn.allow_tf32, config.rollout.backend = False, "builtin"
+    cluster, alone = join(120), make_policy(config)
+    nudge(alone, 0.005)
+    uneven = [(list(range(20, 20 + length)), (-1) ** length * 0.7) for length in (3, 300, 8, 41, 150, 5, 77, 4)]
+    prompts = [encode(alone.family, kind) for kind in ("text", "video and image", "image", "text")]
+    steps = {  # which rank starts with each group
+        "text here, image and video there": ([mixed_group(alone)] * 2, [0, 1]),
+        "unequal micro-batches": ([mixed_group(alone), uneven, mixed_group(alone)], [0, 1, 0]),
+        "nothing to train on one rank": ([FLAT_GROUP, mixed_group(alone)], [0, 1]),
+        "all on one rank": ([uneven, mixed_group(alone), uneven, FLAT_GROUP], [1, 1, 1, 1]),
+    }
+    actor = Actor(config, load_family(config.model), Router({}), cluster, stage)
+    nudge(actor.policy, 0.005)
+    learner, errors, before = Learner(actor, stage, None), {}, None
+    for name, (groups, homes) in steps.items():
+        rollouts, loss, expected = stock_step(alone, config, prompts[: len(groups)], groups)
+        own = [each for each, home in zip(rollouts, homes, strict=True) if home == cluster.rank]
+        metrics = learner.accumulate([replace(each, prompt=replace(each.prompt)) for each in own]).metrics
+        norm = learner.optimizer.update(0.0)
+        # Adam's first moment is the only place that shows the gradient as the optimiser got it.
+        moments = {key[:-8]: each.clone() for _, key, each in learner.optimizer.tensors() if key.endswith("/exp_avg")}
+        found = {key: (each - 0.9 * (before[key] if before else 0)) / 0.1 for key, each in moments.items()}
+        true_norm, before = math.hypot(*(each.norm() for each in expected.values())), moments
+        errors[name] = max(worst_error(found, expected), abs(norm / true_norm - 1), abs(metrics["loss"] / loss - 1))
+    return errors | {"busiest share": metrics["tokens/busiest_rank"] / metrics["tokens/computed"]}
+
+
+def run_config(stage, *overrides):
+    run = "train={steps: 4, prompts_per_step: 3, learning_rate: 1e-3, save_every: 2}", "algorithm.kl_coef=0.1"
+    return make_config(*run, HELD_OUT, f"distributed.zero={stage}", *overrides)
+
+
+def saved_weights(run):
+    return dict(Checkpoint.latest(Path(run)).tensors("weights"))
+
+
+def timeless(run):
+    steps = read_jsonl(f"{run}/metrics.jsonl")
+    return [{key: value for key, value in step.items() if not key.startswith("time/")} for step in steps]
+
+
+def resume(stage, *overrides):
+    """Whether four steps equal two, a restart and two more."""
+    mmrl.train(run_config(stage, *overrides, "output=unbroken"))
+    broken = mmrl.Trainer(run_config(stage, *overrides))
+    for _ in range(3):
+        broken.step()
+    mmrl.train(run_config(stage, *overrides))
+    found, expected = saved_weights("run"), saved_weights("unbroken")
+    same_weights = all(torch.equal(found[name], expected[name]) for name in expected)
+    return {"weights": same_weights, "metrics": timeless("run") == timeless("unbroken"), "run": str(Path.cwd())}
+
+
+def finish(stage, run, *overrides):
+    """Takes up a run that another number of ranks began."""
+    return mmrl.train(run_config(stage, *overrides, f"output={run}")).steps_done
+
+
+def poisoned(stage, dtype):
+    """A gradient that is not finite on one rank only."""
+    trainer = mmrl.Trainer(run_config(stage, "train.save_every=1", "train.keep_last=3", f"model.dtype={dtype}"))
+    trainer.step()
+    factor = [math.nan if join(120).rank else 1.0]
+    layer = trainer._actor.policy.model.model.language_model.layers[0].mlp
+
+    def poison(_module, _inputs, output):
+        if output.requires_grad:
+            output.register_hook(lambda gradient: gradient * factor[0])
+
+    layer.register_forward_hook(poison)
+    trainer.step()
+    factor[0] = 1.0
+    trainer.step()
+    saved = [dict(Checkpoint(Path(f"run/checkpoints/step-00000{n}")).tensors("weights")) for n in (1, 2, 3)]
+    moved = [any(not torch.equal(a[name], b[name]) for name in a) for a, b in (saved[:2], saved[1:])]
+    finite = all(bool(each.isfinite().all()) for each in saved[2].values())
+    return [each["skipped_update"] for each in trainer.metrics[1:]], moved, finite
+
+
+@mmrl.register_task("ranked")
+class Ranked(mmrl.Task):
+    """Counts the groups that it has compared, and its own calls of `verify` if the row says so."""
+
+    def __init__(self):
+        self.seen = {"groups": 0, "verified": 0}
+
+    def verify(self, answer, sample, context):
+        self.seen["verified"] += sample.question == "count"
+        if sample.question == "stop" and context.progress:
+            raise mmrl.UserError("the judge is away")
+        return len(answer) % 2
+
+    def score_batch(self, groups):
+        self.seen["groups"] += len(groups)
+        for group in groups:
+            for completion in group.completions:
+                completion.reward += len(groups) * group.context.options.accuracy_weight
+        return groups
+
+    def state(self):
+        return self.seen
+
+    def restore(self, state):
+        self.seen = state
+
+
+def _ranked_config(*questions):
+    rows = [{"task": "ranked", "question": each, **({} if each else {"images": ["no.png"]})} for each in questions]
+    cluster = join(120)
+    cluster.share(cluster.leads and write_rows("rows.jsonl", rows))
+    return make_config("data.train=rows.jsonl", "train.prompts_per_step=3", "train.steps=3")
+
+
+def shared_scoring():
+    trainer = mmrl.Trainer(_ranked_config("a", "b", "", "count", "c", "d"))
+    rewards = [group.rewards for group in trainer.step()]
+    trainer.train()
+    return rewards, trainer.metrics[-1]["bad_rows"], Checkpoint.latest(Path("run")).state.tasks, str(Path.cwd())
+
+
+def one_verifier_stops():
+    try:
+        mmrl.train(_ranked_config("a", "b", "stop"))
+    except mmrl.UserError as error:
+        return str(error), Checkpoint.latest(Path("run")).step
+
+
+def fewer_prompts_than_ranks(stage):
+    return mmrl.train(
+        run_config(stage, "train.prompts_per_step=1", "train.steps=1", "data.eval.0.recipe.count=1")
+    ).metrics
+
+
+def own_json():
+    settings = {"zero_optimization": {"stage": 3, "reduce_bucket_size": 999, "sub_group_size": "auto"}}
+    settings |= {"train_batch_size": "auto", "bf16": {"enabled": "auto"}, "optimizer": {"params": {"lr": "auto"}}}
+    cluster = join(120)
+    cluster.share(cluster.leads and Path("ds.json").write_text(json.dumps(settings)))
+    trainer = mmrl.train(run_config("auto", "distributed.deepspeed=ds.json", "train.steps=1"))
+    engine = trainer._actor.policy.sharding.engine
+    held = sum(weight.ds_tensor.numel() for weight in trainer._actor.policy.trainable().values())
+    whole = sum(each.numel() for each in saved_weights("run").values())
+    return engine.zero_optimization_stage(), engine.zero_reduce_bucket_size(), held / whole

@@ -1,0 +1,107 @@
+"""Two ranks, plain and under real DeepSpeed, against one process."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+import mmrl
+from helpers import make_config, read_jsonl, run_cli
+from mmrl.rollout.builtin import BuiltinRollout
+from mmrl.training.checkpoints import Checkpoint
+from processes import Outcomes
+from rank_cases import VARIANTS, run_config, saved_weights, timeless
+from stock import encode, make_policy, sampling, stock_logprobs, worst_error
+
+pytestmark = pytest.mark.slow
+STAGES = 0, 1, 2, 3
+BF16_LORA = "model.dtype=bfloat16", "model.lora={rank: 3}"
+OFFLOAD = "distributed.offload_optimizer=true", "model.train_vision=true"
+GRADIENTS = [("gradients", stage, variant) for stage in STAGES for variant in VARIANTS]
+RESUMES = [("resume", stage, *more) for stage in STAGES for more in [(), BF16_LORA, *[OFFLOAD] * bool(stage)]]
+POISONED = [("poisoned", stage, dtype) for stage in STAGES for dtype in ("float32", "bfloat16")]
+OTHERS = [("shared_scoring",), ("one_verifier_stops",), ("own_json",), ("fewer_prompts_than_ranks", 3)]
+
+
+@pytest.fixture(scope="module")
+def two(tmp_path_factory):
+    return Outcomes("rank_cases", tmp_path_factory.mktemp("two"), 2, [*GRADIENTS, *RESUMES, *POISONED, *OTHERS])
+
+
+@pytest.mark.parametrize("case", GRADIENTS, ids=str)
+def test_two_ranks_give_the_single_process_gradient(two, case):
+    for errors in two.of(*case):
+        assert errors.pop("busiest share") < 0.65  # all the groups began on one rank
+        assert errors == pytest.approx(dict.fromkeys(errors, 0), abs=1e-4)
+
+
+@pytest.mark.parametrize("case", RESUMES, ids=str)
+def test_resuming_is_exact(two, case):
+    assert all(each["weights"] and each["metrics"] for each in two.of(*case))
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_two_ranks_sample_train_and_evaluate_as_one_process_does(two, stage):
+    theirs = Path(two.of("resume", stage)[0]["run"], "unbroken")
+    mmrl.train(run_config(0))
+    assert read_jsonl(theirs / "rollouts.jsonl") == read_jsonl("run/rollouts.jsonl")
+    for found, expected in zip(timeless(theirs), timeless("run"), strict=True):
+        assert {key: found[key] for key in expected} == pytest.approx(expected, rel=1e-3, abs=1e-5)
+
+
+@pytest.mark.parametrize(("ranks", "stage"), [(1, 0), (1, 2), (3, 3)])
+def test_another_number_of_ranks_and_another_stage_resume_correctly(two, ranks, stage, tmp_path):
+    theirs = Path(two.of("resume", 3)[0]["run"], "unbroken")
+    shutil.copytree(theirs, "run", ignore=shutil.ignore_patterns("step-000004"))
+    case = "finish", stage, str(tmp_path / "run")
+    assert Outcomes("rank_cases", tmp_path, ranks, [case]).of(*case) == [4] * ranks
+    start = Checkpoint(theirs / "checkpoints/step-000002").tensors("weights")
+    found, expected = (
+        {name: each - start[name] for name, each in saved_weights(run).items()} for run in ("run", theirs)
+    )
+    assert worst_error(found, expected) < 0.02  # without Adam's moments it is about 1
+    assert read_jsonl(theirs / "rollouts.jsonl") == read_jsonl("run/rollouts.jsonl")
+
+
+@pytest.mark.parametrize("case", POISONED, ids=str)
+def test_a_non_finite_gradient_on_one_rank_skips_the_step_on_all(two, case):
+    assert two.of(*case) == [[[0, 1, 0], [False, True], True]] * 2
+
+
+def test_score_batch_sees_all_ranks_groups_and_each_rank_keeps_its_task_state(two):
+    first, second = two.of("shared_scoring")
+    rewards, bad_rows, states, folder = first
+    assert first == second and bad_rows == 1
+    assert len(rewards) == 3 and all(3 <= reward <= 4 for group in rewards for reward in group)
+    assert [own["ranked"]["groups"] for own in states] == [9, 9]
+    assert states[0] != states[1]
+    config = make_config(f"data.train={folder}/rows.jsonl", f"output={folder}/run", "model.name=tiny:qwen2.5-vl")
+    with pytest.raises(mmrl.UserError, match="can go on only with 2"):
+        mmrl.Trainer(config)
+
+
+def test_a_verifier_that_stops_one_rank_saves_and_stops_all(two):
+    assert [("the judge is away" in message, step) for message, step in two.of("one_verifier_stops")] == [(True, 1)] * 2
+
+
+def test_a_rank_without_prompts_does_not_hang(two):
+    assert [[step["step"] for step in metrics] for metrics in two.of("fewer_prompts_than_ranks", 3)] == [[0, 1]] * 2
+
+
+def test_a_users_own_deepspeed_json_applies(two):
+    assert two.of("own_json") == [[3, 999, 0.5]] * 2
+
+
+def test_a_zero_3_run_exports_with_the_trainers_log_probs(two):
+    run = Path(two.of("resume", 3, *OFFLOAD)[0]["run"], "run")
+    assert run_cli("export", run, "-o", "model").code == 0
+    policy = make_policy(make_config("model.train_vision=true"))
+    policy.load(saved_weights(run))
+    model, found = transformers.AutoModelForImageTextToText.from_pretrained("model", output_loading_info=True)
+    assert not any(found.values())
+    assert all(torch.equal(each, policy.model.state_dict()[name]) for name, each in model.state_dict().items())
+    prompt = encode(policy.family, "image")
+    ((sampled, *_),) = BuiltinRollout(policy, 8, 4096).generate([prompt], sampling(policy))
+    assert stock_logprobs(model, policy, prompt, sampled.ids).tolist() == pytest.approx(sampled.logprobs, abs=1e-4)

@@ -1,0 +1,176 @@
+"""Real vLLM on the CPU, colocated and as a server. It has its own environment, so these tests reach it by process."""
+
+import os
+import signal
+import sys
+import time
+from urllib.parse import urlsplit
+
+import psutil
+import pytest
+
+import mmrl
+from helpers import make_config
+from mmrl.distributed.cluster import Cluster
+from mmrl.rollout import client
+from mmrl.rollout.remote import RemoteRollout
+from mmrl.training.checkpoints import Checkpoint
+from processes import VLLM_PYTHON, Outcomes, serving
+from stock import encode, make_policy, nudge, sampling
+from vllm_cases import HELD_OUT, LIMITS, TOY, TRAINED, check_parity, parity, worst_gap
+
+pytestmark = pytest.mark.slow
+FULL_TILES = "model.max_pixels=262144", "model.video.max_pixels=262144"
+PARITY = [
+    *(("colocated_parity", trained) for trained in TRAINED),
+    ("colocated_parity", "LoRA", "model.lora.targets=[lm_head, q_proj, qkv]"),
+    ("colocated_parity", "full", "model.name=tiny:qwen2-vl"),
+    ("colocated_parity", "full", "model.name=tiny:qwen3-vl"),
+    ("colocated_parity", "full", "model.name=tiny:smolvlm", *FULL_TILES),
+]
+LEARNING = "train", *TOY, "rollout.backend=vllm"
+EXPORTS = [("exported", "model.train_vision=true"), ("exported", "model.lora.targets=[lm_head, v_proj]")]
+TWO_ENGINES = "train", "rollout.backend=vllm", "distributed.zero=3", "model.lora.rank=4", "train.learning_rate=0.02"
+ONE_SPLIT_ENGINE = "colocated_parity", "full", "rollout.vllm.tensor_parallel=2"
+
+
+@pytest.fixture(scope="module")
+def colocated(tmp_path_factory):
+    cases = [*PARITY, ("placeholders_and_endings",), ("mistakes",), LEARNING, *EXPORTS]
+    return Outcomes("vllm_cases", tmp_path_factory.mktemp("colocated"), 1, cases, VLLM_PYTHON)
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("server")
+    with serving(folder, VLLM_PYTHON, "--processes", 2, MMRL_SERVER_TOKEN="open sesame") as process:
+        yield process
+
+
+@pytest.fixture
+def remote(server, monkeypatch):
+    monkeypatch.setenv("MMRL_SERVER_TOKEN", "open sesame")
+    return "rollout.backend=server", f"rollout.server.url={server.url}"
+
+
+def check_learning(metrics):
+    assert metrics[1]["reward"] < 0.7 < 0.9 < metrics[-1]["reward"] and metrics[-1]["eval/accuracy"] == 1
+
+
+@pytest.mark.parametrize("case", PARITY, ids=str)
+def test_a_colocated_engine_has_the_trainers_log_probs(colocated, case):
+    check_parity(*colocated.of(*case))
+
+
+def test_banned_tokens_are_never_sampled_and_end_tokens_are_kept(colocated):
+    ((gap, ended, sound, banned),) = colocated.of("placeholders_and_endings")
+    assert gap < 1e-3 and ended > 0 and sound and banned == []
+
+
+def test_placeholders_expanded_twice_and_an_unmatched_tensor_are_errors(colocated):
+    ((prompt, tensor),) = colocated.of("mistakes")
+    assert "vLLM read a prompt as" in prompt and "nowhere" in tensor
+
+
+def test_the_toy_task_is_learned_colocated(colocated):
+    (metrics,) = colocated.of(*LEARNING)
+    check_learning(metrics)
+    assert max(step["logprob_gap"] for step in metrics[1:]) < 1e-3
+
+
+@pytest.mark.parametrize("case", EXPORTS, ids=str)
+def test_plain_vllm_loads_an_export_with_the_trainers_log_probs(colocated, case):
+    assert colocated.of(*case)[0] < 1e-3
+
+
+def test_two_ranks_with_an_engine_each_under_zero_3(tmp_path):
+    for metrics in Outcomes("vllm_cases", tmp_path, 2, [TWO_ENGINES], VLLM_PYTHON).of(*TWO_ENGINES):
+        assert [step["logprob_gap"] < 1e-3 < step["grad_norm"] for step in metrics[1:]] == [True, True]
+
+
+def test_two_ranks_with_one_engine_split_between_them(tmp_path):
+    for gaps in Outcomes("vllm_cases", tmp_path, 2, [ONE_SPLIT_ENGINE], VLLM_PYTHON).of(*ONE_SPLIT_ENGINE):
+        check_parity(gaps)
+
+
+@pytest.mark.parametrize("transfer", ["http", "broadcast"])
+@pytest.mark.parametrize("trained", TRAINED)
+def test_a_server_has_the_trainers_log_probs(remote, trained, transfer, monkeypatch):
+    monkeypatch.setattr("mmrl.rollout.remote._CHUNK_BYTES", 300_000)
+    config = make_config(*LIMITS, *remote, *TRAINED[trained], f"rollout.server.weights={transfer}")
+    policy = make_policy(config)
+    check_parity(parity(RemoteRollout(policy, config, Cluster()), policy, config))
+
+
+def test_the_toy_task_is_learned_with_a_server(remote):
+    metrics = mmrl.train(make_config(HELD_OUT, *TOY, *remote)).metrics
+    check_learning(metrics)
+    assert max(step["logprob_gap"] for step in metrics[1:]) < 1e-3
+
+
+def test_overlap_learns_from_rollouts_that_are_one_update_old(remote):
+    more = "rollout.server.overlap=true", "train.eval_every=20", "train.steps=50", "train.learning_rate=5e-4"
+    metrics = mmrl.train(make_config(HELD_OUT, *TOY, *remote, *more)).metrics
+    check_learning(metrics)
+    assert [step["staleness"] for step in metrics[1:]] == [0] + [1] * 49
+    assert metrics[1]["logprob_gap"] < 1e-3 < metrics[2]["logprob_gap"]
+    assert Checkpoint.latest(make_config().output).state.drawn == [400]
+
+
+def test_two_ranks_under_zero_3_share_a_server(remote, tmp_path):
+    case = "train", *remote, "distributed.zero=3", "train.prompts_per_step=3"
+    for metrics in Outcomes("vllm_cases", tmp_path, 2, [case], sys.executable).of(*case):
+        assert [step["logprob_gap"] < 1e-3 < step["grad_norm"] for step in metrics[1:]] == [True, True]
+
+
+def test_a_broken_sync_stops_the_run_even_when_all_groups_are_flat(remote):
+    trainer = mmrl.Trainer(make_config(*remote, "tasks.colour={accuracy_weight: 0, format_weight: 1}"))
+    trainer.step()
+    policy = trainer._actor.policy
+    nudge(policy, 0.3)
+    trainer._actor.sampler._sent = policy.version
+    with pytest.raises(RuntimeError, match="vLLM has not got the trainer's weights"):
+        trainer.step()
+    assert trainer.steps_done == trainer.metrics[-1]["flat_groups"] == 1
+
+
+def test_weights_that_the_server_has_lost_are_sent_again(remote):
+    config = make_config(*LIMITS, *remote)
+    policies = make_policy(config), make_policy(config)
+    nudge(policies[1], 0.05)
+    samplers, prompts = (
+        [RemoteRollout(each, config, Cluster()) for each in policies],
+        [encode(policies[0].family, "text")],
+    )
+    for number in 0, 1, 0:
+        groups = samplers[number].generate(prompts, sampling(policies[number], shortest=2, temperature=0.6))
+        assert worst_gap(policies[number], config, prompts, groups) < 1e-3
+
+
+def test_a_server_refuses_another_model_and_a_wrong_token(remote, monkeypatch):
+    with pytest.raises(mmrl.UserError, match=r"serves tiny:qwen2.5-vl, which differs .* in model_type"):
+        mmrl.Trainer(make_config(*remote, family="qwen3-vl"))
+    monkeypatch.setenv("MMRL_SERVER_TOKEN", "open barley")
+    with pytest.raises(mmrl.UserError, match="set MMRL_SERVER_TOKEN"):
+        mmrl.Trainer(make_config(*remote))
+
+
+def test_the_server_listens_on_loopback_only(server):
+    ranks = psutil.Process(server.pid).children()
+    listening = [each.laddr for rank in ranks for each in rank.net_connections() if each.status == "LISTEN"]
+    assert urlsplit(server.url).port in {address.port for address in listening}
+    assert {address.ip for address in listening} == {"127.0.0.1"}
+
+
+def test_a_frozen_server_and_then_a_dead_one_end_the_run_at_a_checkpoint(server, remote, monkeypatch):
+    """It comes last, since it kills the shared server."""
+    assert 3 * client._SILENT_SECONDS + 2 + 4 < 60  # the tries and pauses below, at their real length
+    monkeypatch.setattr(client, "_SILENT_SECONDS", 3)
+    for number, reason in [(signal.SIGSTOP, "timed out"), (signal.SIGKILL, "refused")]:
+        trainer, start = mmrl.Trainer(make_config(*remote, f"output=run-{number}")), time.monotonic()
+        trainer.step()
+        os.killpg(server.pid, number)
+        with pytest.raises(mmrl.UserError, match=f"no answer from {server.url} .*{reason}"):
+            trainer.step()
+        assert time.monotonic() - start < 60 and Checkpoint.latest(trainer.config.output).step == 1
+        os.killpg(server.pid, signal.SIGCONT)

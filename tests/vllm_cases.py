@@ -1,0 +1,149 @@
+"""What runs beside a real vLLM engine, for tests/scale/test_vllm.py and its GPU counterpart."""
+
+import os
+from dataclasses import replace
+from functools import cache
+
+import torch
+
+import mmrl
+from helpers import make_config, noise, run_cli
+from mmrl.distributed.cluster import join, require_process_group
+from mmrl.models.adapters import plain_weights
+from mmrl.rollout.colocated import ColocatedRollout
+from mmrl.rollout.requests import Rules, make_requests
+from mmrl.rollout.sampling import finish
+from mmrl.training.packing import Rollout
+from stock import MEDIA, accumulate_gradient, encode, make_policy, nudge, sampling
+
+HELD_OUT = "data.eval=[{recipe: {name: colours, seed: 1}}]"
+LIMITS = "data.max_prompt_tokens=1500", "model.dtype=float32", "rollout.temperature=0.6", "rollout.min_new_tokens=2"
+TRAINED = {
+    "full": ["model.train_vision=true"],
+    "LoRA": ["model.train_vision=true", "model.lora.rank=4"],
+}
+TOY = "train={steps: 40, prompts_per_step: 8, learning_rate: 1e-3}", "rollout={group_size: 16, max_new_tokens: 1}"
+
+
+def worst_gap(policy, config, prompts, groups):
+    """Between the sampler's log-probs and the training pass's, over single tokens."""
+    config, gaps = config.model_copy(deep=True), []
+    config.rollout.max_logprob_gap = 1e9
+    for prompt, group in zip(prompts, groups, strict=True):
+        for sampled in group:
+            found = accumulate_gradient(policy, [Rollout(prompt, [sampled], [1.0])], config).logprobs.cpu()
+            gaps.append((found - torch.tensor(sampled.logprobs)).abs().max().item())
+    return max(gaps)
+
+
+def parity(sampler, policy, config, kinds=tuple(MEDIA)):
+    """Gaps before and after a large update, and after one of the tower alone, with the same prompts each time."""
+    prompts, gaps, earlier = [encode(policy.family, kind) for kind in kinds], {}, None
+    for stage in "at first", "after an update", "after an update of the tower":
+        if stage == "after an update":
+            nudge(policy, 0.03)
+        elif earlier:
+            with torch.no_grad():
+                for name, weight in policy.trainable().items():
+                    weight *= 3 if "layers" not in name or "vision" in name else 1
+            policy.version += 1
+        groups = sampler.generate(prompts, sampling(policy, size=3, shortest=2, temperature=0.6))
+        sampler.rest()
+        assert all(len(group) == 3 and len({each.ids for each in group}) > 1 for group in groups[:1])
+        gaps[stage] = worst_gap(policy, config, prompts, groups)
+        if earlier:
+            gaps[f"stale {stage}"] = worst_gap(policy, config, prompts, earlier)
+        earlier = groups
+    return gaps
+
+
+def check_parity(gaps, bound=1e-3):
+    assert all(gap > 0.1 if name.startswith("stale") else gap < bound for name, gap in gaps.items()), gaps
+
+
+@cache
+def _engine(*overrides):
+    config = make_config(*LIMITS, *overrides)
+    return ColocatedRollout(make_policy(config), config, join(300))
+
+
+def _colocated(model, *overrides):
+    """A new policy, on the one engine that this process has for its model."""
+    config, sampler = make_config(*LIMITS, *model, *overrides), _engine(*model)
+    sampler._policy, sampler._version = make_policy(config), None
+    return sampler, sampler._policy, config
+
+
+def colocated_parity(trained, *model):
+    kinds = [kind for kind in MEDIA if "smolvlm" not in str(model) or kind in ("text", "image", "video")]
+    return parity(*_colocated(model, *TRAINED[trained]), kinds[join(300).rank :])
+
+
+def freed_by_sleep(*model):
+    """As a share of the GPU's memory."""
+    sampler, policy, _ = _colocated(model)
+    sampler.generate([encode(policy.family, "image")], sampling(policy))
+    free, total = torch.cuda.mem_get_info()
+    sampler.rest()
+    return (torch.cuda.mem_get_info()[0] - free) / total
+
+
+def mistakes():
+    sampler, policy, _ = _colocated(())
+    engine, prompts, messages = sampler._engine, [encode(policy.family, "image")], []
+    (request,), rules = make_requests(policy, prompts, sampling(policy)), Rules.of(policy, sampling(policy))
+    sampler.generate(prompts, sampling(policy))
+    attempts = [
+        lambda: engine.generate([replace(request, inputs=replace(request.inputs, ids=request.expected_ids))], rules),
+        lambda: engine.load([*plain_weights(policy.model, policy.sharding, True), ("model.nowhere", torch.ones(1))]),
+    ]
+    for attempt in attempts:
+        try:
+            attempt()
+        except ValueError as error:
+            messages.append(str(error))
+    return messages
+
+
+def placeholders_and_endings():
+    """With a head that loves what may not be sampled, and then the end token."""
+    sampler, policy, config = _colocated(())
+    prompts, banned = [encode(policy.family, "image")], Rules.of(policy, sampling(policy)).banned_ids
+    with torch.no_grad():
+        head = policy.model.get_output_embeddings().weight
+        head[banned[2:]] = 30 * torch.randn(len(banned) - 2, head.shape[1])
+        head[policy.end_ids] *= 12
+    groups = sampler.generate(prompts, sampling(policy, size=16, longest=8, shortest=2, temperature=0.6))
+    ended = [each for each in groups[0] if not each.truncated]
+    sound = all(each.ids[-1] in policy.end_ids and len(each.ids) > 2 for each in ended)
+    drawn = {token for each in groups[0] for token in each.ids}
+    return worst_gap(policy, config, prompts, groups), len(ended), sound, sorted(drawn & set(banned))
+
+
+def train(*overrides):
+    return mmrl.train(make_config(HELD_OUT, "data.max_prompt_tokens=500", *overrides)).metrics
+
+
+def exported(*overrides):
+    """The worst gap between the trainer and plain vLLM on the export, given an image that it must shrink itself."""
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    require_process_group()
+    import vllm
+
+    trainer = mmrl.train(make_config("rollout.backend=builtin", "train.learning_rate=0.01", *overrides))
+    assert run_cli("export", "run", "-o", "model").code == 0
+    policy, image = trainer._actor.policy, noise(400, 300)
+    prompt = policy.family.encode([mmrl.Message("user", "<image>What?")], [image], [])
+    limits = {"max_model_len": 512, "kv_cache_memory_bytes": 1 << 26, "logprobs_mode": "processed_logprobs"}
+    engine = vllm.LLM(
+        "model", dtype="float32", enforce_eager=True, distributed_executor_backend="external_launcher", seed=0, **limits
+    )
+    bias = dict.fromkeys(Rules.of(policy, sampling(policy)).banned_ids, -100)
+    settings = vllm.SamplingParams(max_tokens=6, logprobs=0, logit_bias=bias, seed=0)
+    request = {"prompt": prompt.text, "multi_modal_data": {"image": image}}
+    assert engine.generate(request, settings, use_tqdm=False)[0].prompt_token_ids == prompt.ids.tolist()
+    request["multi_modal_data"] = {"image": prompt.pictures[0]}  # its resampling filter is not quite Pillow's
+    output = engine.generate(request, settings, use_tqdm=False)[0].outputs[0]
+    logprobs = [step[token].logprob for token, step in zip(output.token_ids, output.logprobs, strict=True)]
+    sampled = finish(output.token_ids, logprobs, policy.end_ids)
+    return worst_gap(policy, trainer.config, [prompt], [[sampled]])
