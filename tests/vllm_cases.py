@@ -21,6 +21,7 @@ LIMITS = "data.max_prompt_tokens=1500", "model.dtype=float32", "rollout.temperat
 TRAINED = {
     "full": ["model.train_vision=true"],
     "LoRA": ["model.train_vision=true", "model.lora.rank=4"],
+    "LoRA on a tied head": ["model.train_vision=true", "model.lora.targets=[lm_head, q_proj, qkv]"],
 }
 TOY = "train={steps: 40, prompts_per_step: 8, learning_rate: 1e-3}", "rollout={group_size: 16, max_new_tokens: 1}"
 
@@ -45,7 +46,7 @@ def parity(sampler, policy, config, kinds=tuple(MEDIA)):
         elif earlier:
             with torch.no_grad():
                 for name, weight in policy.trainable().items():
-                    weight *= 3 if "layers" not in name or "vision" in name else 1
+                    weight *= 1.5 if "visual" in name or "vision" in name else 1
             policy.version += 1
         groups = sampler.generate(prompts, sampling(policy, size=3, shortest=2, temperature=0.6))
         sampler.rest()
@@ -95,7 +96,8 @@ def mistakes():
     sampler.generate(prompts, sampling(policy))
     attempts = [
         lambda: engine.generate([replace(request, inputs=replace(request.inputs, ids=request.expected_ids))], rules),
-        lambda: engine.load([*plain_weights(policy.model, policy.sharding, True), ("model.nowhere", torch.ones(1))]),
+        lambda: engine.load(each for each in plain_weights(policy.model, policy.sharding) if "merger" not in each[0]),
+        lambda: engine.load([*plain_weights(policy.model, policy.sharding), ("model.nowhere", torch.ones(1))]),
     ]
     for attempt in attempts:
         try:

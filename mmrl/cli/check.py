@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -13,14 +13,19 @@ from PIL import Image
 from mmrl.config.schema import Config
 from mmrl.data.routing import Router
 from mmrl.data.source import Source, open_sources
+from mmrl.distributed.launch import process_count
+from mmrl.distributed.zero_settings import deepspeed_settings, zero_stage
 from mmrl.errors import UserError
 from mmrl.group import Completion, Group
+from mmrl.models.family import SharingFamily
 from mmrl.models.loading import load_family
 from mmrl.reporting.console import printable
 from mmrl.reporting.contact_sheet import card, save_sheet
+from mmrl.rollout.backends import pick_backend
 from mmrl.sample import media_of
 from mmrl.scoring.scorer import Scorer
 from mmrl.training.feed import sweep
+from mmrl.training.memory_estimate import estimate_memory
 from mmrl.training.posing import Posed, prompt_limit
 from mmrl_rewards import extract_answer
 
@@ -36,7 +41,8 @@ class _Findings:
 
 
 class Checker:
-    def __init__(self, config: Config, limit: int | None) -> None:
+    def __init__(self, config: Config, limit: int | None, gpus: int | None = None) -> None:
+        self._gpus = gpus or config.distributed.processes or process_count(None)
         self._config, self._limit, self._router = config, limit, Router(config.tasks)
         self._scorer = Scorer(self._router.tasks, stop_on_errors=False)
         self._media: dict[str, dict[Any, str]] = defaultdict(dict)  # by side: each content's first row
@@ -47,12 +53,13 @@ class Checker:
 
     def run(self) -> None:
         """Prints its findings, and raises UserError unless every row is usable."""
-        bad = 0
+        bad = longest = 0
         for side, sources in [("train", self._training), ("eval", self._evaluation)]:
             for source in sources:
                 findings = self._check_source(side, source)
                 self._summarise(side, source, findings)
-                bad += findings.bad
+                bad, longest = bad + findings.bad, max([longest, *findings.prompt_tokens])
+        self._estimate_memory(longest)
         self._report_shared_media()
         if self._cards and self._config.output:
             save_sheet(self._cards, sheet := self._config.output / "check.png")
@@ -124,6 +131,20 @@ class Checker:
             _say(
                 f"  warning: {over:,} target(s) are longer than rollout.max_new_tokens, so no completion can reach them"
             )
+
+    def _estimate_memory(self, prompt_tokens: int) -> None:
+        config, gpus = self._config, self._gpus
+        stage = zero_stage(config, gpus, isinstance(self._family, SharingFamily))
+        if stage:
+            deepspeed_settings(config, stage, config.model.dtype != "float32")
+        backend = pick_backend(config, self._family, on_a_gpu=True)
+        found = estimate_memory(config, self._family, gpus, stage, prompt_tokens, backend)
+        peak, *parts = (f"{size / 2**30:.1f}" for size in (found.peak, *astuple(found)))
+        setup = f"each of {gpus} GPUs" if gpus > 1 else "one GPU"
+        _say(f"A rough estimate of the memory on {setup}{f' under ZeRO-{stage}' * bool(stage)}: {peak} GiB")
+        _say("  weights {}, optimiser {}, and the larger of training {} and rollout {}".format(*parts))
+        if backend == "vllm":
+            _say("  vLLM takes rollout.vllm.gpu_memory of the card in all, which must hold that and its cache")
 
     def _report_shared_media(self) -> None:
         shared = [

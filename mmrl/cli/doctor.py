@@ -1,17 +1,19 @@
 """What this machine will use, and why."""
 
 import importlib.metadata
+import importlib.util
 import platform
 from collections.abc import Iterator
 
 import torch
 
 from mmrl.config.loading import shipped_configs
+from mmrl.distributed.launch import process_count
 from mmrl.models.loading import pick_device, pick_dtype
 from mmrl.registry import RECIPES, TASKS
 from mmrl_kernels.selection import select_kernels
 
-_PACKAGES = "mmrl", "torch", "transformers", "peft", "triton", "flash-attn", "av"
+_PACKAGES = "mmrl", "torch", "transformers", "peft", "triton", "flash-attn", "deepspeed", "vllm", "av"
 
 
 def diagnose() -> Iterator[tuple[str, str]]:
@@ -39,7 +41,16 @@ def diagnose() -> Iterator[tuple[str, str]]:
     yield "attention", f"{kernels.attention}: {attention}"
     yield "loss", f"{kernels.loss}: {loss}"
     yield from (("warning", reason) for reason in kernels.fallbacks)
-    yield "rollout", "built-in"
+    if device.type != "cuda":
+        yield "rollout", "built-in, because vLLM pays only on a GPU"
+    else:
+        yield "rollout", "vLLM" if importlib.util.find_spec("vllm") else "built-in, because vLLM is not installed"
+    if (processes := process_count(None)) == 1:
+        yield "processes", "1"
+    elif importlib.util.find_spec("deepspeed"):
+        yield "processes", f"{processes}, under ZeRO-2, or plain data parallelism with LoRA"
+    else:
+        yield "processes", f"{processes}, with plain data parallelism, because DeepSpeed is not installed"
     yield "tasks", ", ".join(TASKS.names())
     yield "recipes", ", ".join(RECIPES.names())
     yield "configs", ", ".join(shipped_configs())

@@ -125,12 +125,13 @@ def check(
     config: ConfigArgument,
     overrides: Overrides = None,
     limit: Annotated[int | None, typer.Option(min=1, help="Check only this many rows of each source.")] = None,
+    gpus: Annotated[int | None, typer.Option(min=1, help="Of all nodes, for the estimate of memory.")] = None,
 ) -> None:
     """Check a config and all its rows with no weights loaded, and draw what the model will see."""
     settings = load_config(config, overrides or [])
     from mmrl.cli.check import Checker
 
-    Checker(settings, limit).run()
+    Checker(settings, limit, gpus).run()
 
 
 @app.command()

@@ -37,13 +37,12 @@ def untie(architecture: Any) -> None:
 
 
 @torch.no_grad()
-def plain_weights(model: Any, sharding: Sharding, tied: bool) -> Iterator[tuple[str, Tensor]]:
+def plain_weights(model: Any, sharding: Sharding) -> Iterator[tuple[str, Tensor]]:
     """The weights of `merged`, made one at a time in scratch memory, so that the model's own never change."""
-    head = model.get_output_embeddings()
     for name, weight in model.state_dict(keep_vars=True).items():
         owner, _, kind = name.replace(".base_layer.", ".").rpartition(".")
         layer = model.get_submodule(owner)
-        if ".lora_" in name or (tied and layer is head and kind == "weight"):
+        if ".lora_" in name:
             continue
         adapted = hasattr(layer, "lora_A") and kind == "weight"
         with sharding.gathered(list(layer.parameters()) if adapted else [weight]):

@@ -1,5 +1,6 @@
 """Finds a model's family, and loads its processor and its weights."""
 
+import copy
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -63,7 +64,7 @@ def load_base(family: Family, dtype: torch.dtype) -> Any:
     if family.base_name in _TINY:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)  # the same weights in every run, like a checkpoint's
-            return auto.from_config(family.architecture, dtype=dtype)
+            return auto.from_config(copy.deepcopy(family.architecture), dtype=dtype)
     with _naming_the_model(family.limits):
         model, found = auto.from_pretrained(family.base_name, dtype=dtype, output_loading_info=True)
         if missing := sorted(found["missing_keys"]):

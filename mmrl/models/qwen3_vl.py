@@ -1,11 +1,13 @@
 """Qwen3-VL: frame times written as text, and tower features that also enter the first decoder layers (DeepStack)."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor
 
+from mmrl.models.family import EncodedPrompt, EngineInputs
 from mmrl.models.qwen2_vl import TURNS, Qwen2VL, tiny_processor, tiny_settings
 from mmrl.models.tiny import HIDDEN_SIZE
 
@@ -36,9 +38,10 @@ class Qwen3VL(Qwen2VL):
         ), processor
 
     def run_processor(self, processor: Any, text: str, media: dict[str, Any]) -> dict[str, Tensor]:
-        # Each pair of frames gets its own delimiters, and older processors would keep the template's around them.
-        bare = text.replace("<|vision_start|><|video_pad|><|vision_end|>", "<|video_pad|>")
-        return super().run_processor(processor, bare, media)
+        return super().run_processor(processor, _bare(text), media)
+
+    def engine_inputs(self, prompt: EncodedPrompt) -> EngineInputs:
+        return super().engine_inputs(replace(prompt, text=_bare(prompt.text)))
 
     def frames_in_video_limit(self) -> int:
         return self.limits.video.max_frames
@@ -53,6 +56,11 @@ class Qwen3VL(Qwen2VL):
         first, *deeper = features.split(embeddings.shape[-1], dim=1)
         inputs = super().decoder_inputs(embeddings, placeholders, first)
         return inputs | {"visual_pos_masks": placeholders, "deepstack_visual_embeds": deeper}
+
+
+def _bare(text: str) -> str:
+    """Each pair of frames gets its own delimiters, and vLLM and older processors would keep the template's too."""
+    return text.replace("<|vision_start|><|video_pad|><|vision_end|>", "<|video_pad|>")
 
 
 def _by_time(positions: Tensor) -> tuple[Tensor, ...]:

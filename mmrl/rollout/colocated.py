@@ -9,7 +9,7 @@ from mmrl.models.family import EncodedPrompt
 from mmrl.models.policy import Policy
 from mmrl.rollout.requests import Rules, banned_ids, make_requests
 from mmrl.rollout.sampling import Groups, Sampler, Sampling
-from mmrl.rollout.vllm_engine import VllmEngine, stays_tied
+from mmrl.rollout.vllm_engine import VllmEngine
 
 
 class ColocatedRollout(Sampler):
@@ -28,7 +28,7 @@ class ColocatedRollout(Sampler):
         with self._cluster.agreeing():
             requests = make_requests(policy, prompts, sampling)
         if self._version != policy.version or not self._engine.has_weights:
-            self._engine.load(plain_weights(policy.model, policy.sharding, stays_tied(policy.family)))
+            self._engine.load(plain_weights(policy.model, policy.sharding))
             self._version = policy.version
         return self._engine.generate(requests, Rules.of(policy, sampling))
 

@@ -19,7 +19,6 @@ from mmrl.rollout.channel import Channel
 from mmrl.rollout.client import PROTOCOL, Client, StaleWeights
 from mmrl.rollout.requests import Rules, encode_requests, make_requests
 from mmrl.rollout.sampling import Groups, Sampler, Sampling, finish
-from mmrl.rollout.vllm_engine import stays_tied
 
 _CHUNK_BYTES = 256 << 20
 
@@ -81,7 +80,7 @@ class RemoteRollout(Sampler):
 
     def _send_weights(self) -> None:
         policy, self._version = self._policy, uuid.uuid4().hex
-        weights = plain_weights(policy.model, policy.sharding, stays_tied(policy.family))
+        weights = plain_weights(policy.model, policy.sharding)
         failure = None
         try:
             if self._cluster.leads:
@@ -123,11 +122,11 @@ class RemoteRollout(Sampler):
         status, family = self._client.call("GET", "/status"), self._policy.family
         if status.get("protocol") != PROTOCOL:
             raise UserError(f"rollout.server: {self._config.url} is not `mmrl serve` of this version; start that there")
-        ours = family.outline() | {"tied": stays_tied(family)}
+        ours = family.outline()
         if differing := [key for key in ours if status["model"].get(key) != ours[key]]:
             raise UserError(
                 f"rollout.server: {self._config.url} serves {status['name']}, which differs from {config.model.name} "
-                f"as this run sets it up, in {differing[0]}; start `mmrl serve` with this run's config"
+                f"in {differing[0]}; start `mmrl serve` with this run's config"
             )
 
 

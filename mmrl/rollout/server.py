@@ -21,7 +21,7 @@ from mmrl.rollout.channel import Channel, open_store
 from mmrl.rollout.client import PROTOCOL, TOKEN, StaleWeights
 from mmrl.rollout.front import Front, Job
 from mmrl.rollout.requests import decode_requests
-from mmrl.rollout.vllm_engine import VllmEngine, stays_tied
+from mmrl.rollout.vllm_engine import VllmEngine
 
 
 class Server:
@@ -41,7 +41,7 @@ class Server:
         self._status: dict[str, Any] = {
             "protocol": PROTOCOL,
             "name": config.model.name,
-            "model": family.outline() | {"tied": stays_tied(family)},
+            "model": family.outline(),
             "device": pick_device().type,
             "processes": cluster.size,
             "store_port": cluster.share(self._store and self._store.port),

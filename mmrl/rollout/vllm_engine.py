@@ -24,7 +24,7 @@ from mmrl.rollout.sampling import Groups, finish
 
 # The log-probs and the weight updates depend on these.
 _FIXED_OPTIONS = {
-    "load_format": "dummy",  # the weights come from the trainer, so stale ones from the disk can never be sampled
+    "load_format": "mmrl",  # the weights come from the trainer, so stale ones from the disk can never be sampled
     "distributed_executor_backend": "external_launcher",
     "logprobs_mode": "processed_logprobs",
     "generation_config": "vllm",
@@ -32,12 +32,6 @@ _FIXED_OPTIONS = {
     "seed": 0,
 }
 _BAN = -1e4  # a bias, applied before the temperature
-
-
-def stays_tied(family: Family) -> bool:
-    """Whether vLLM can use the embeddings as its output layer. An adapter on that layer would set them apart."""
-    may_be_adapted = family.base_name != family.limits.name or (family.limits.lora and family.limits.lora.targets)
-    return bool(getattr(family.architecture, "tie_word_embeddings", False) and not may_be_adapted)
 
 
 class VllmEngine:
@@ -130,6 +124,7 @@ def _options(config: Config, colocated: bool) -> dict[str, Any]:
     }
     if device.type != "cuda":
         defaults |= {"enforce_eager": True, "kv_cache_memory_bytes": 1 << 29}
+        defaults["enable_chunked_prefill"] = False  # on a CPU it fails for requests that have a seed
     return defaults | settings.options | fixed
 
 
@@ -140,6 +135,8 @@ def _import_vllm() -> Any:
         os.environ.setdefault(name, value)
     try:
         import vllm
+
+        import mmrl.rollout.vllm_loading  # noqa: F401
     except ImportError as error:
         raise UserError(
             f"vLLM cannot be imported ({error}); pip install -c constraints-vllm.txt '.[vllm]' in mmrl's folder, "
@@ -152,8 +149,7 @@ def _describe(family: Family) -> tempfile.TemporaryDirectory[str]:
     """A model folder without weights."""
     folder, architecture = tempfile.TemporaryDirectory(prefix="mmrl-vllm-"), copy.deepcopy(family.architecture)
     architecture.architectures = [transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(architecture)].__name__]
-    if not stays_tied(family):
-        untie(architecture)
+    untie(architecture)  # an adapter can set the two apart, and vLLM's update can miss a tied output layer
     architecture.save_pretrained(folder.name)
     family.limited_processor().save_pretrained(folder.name)
     return folder

@@ -23,7 +23,6 @@ pytestmark = pytest.mark.slow
 FULL_TILES = "model.max_pixels=262144", "model.video.max_pixels=262144"
 PARITY = [
     *(("colocated_parity", trained) for trained in TRAINED),
-    ("colocated_parity", "LoRA", "model.lora.targets=[lm_head, q_proj, qkv]"),
     ("colocated_parity", "full", "model.name=tiny:qwen2-vl"),
     ("colocated_parity", "full", "model.name=tiny:qwen3-vl"),
     ("colocated_parity", "full", "model.name=tiny:smolvlm", *FULL_TILES),
@@ -68,8 +67,8 @@ def test_banned_tokens_are_never_sampled_and_end_tokens_are_kept(colocated):
 
 
 def test_placeholders_expanded_twice_and_an_unmatched_tensor_are_errors(colocated):
-    ((prompt, tensor),) = colocated.of("mistakes")
-    assert "vLLM read a prompt as" in prompt and "nowhere" in tensor
+    ((prompt, missing, unmatched),) = colocated.of("mistakes")
+    assert "vLLM read a prompt as" in prompt and "merger" in missing and "nowhere" in unmatched
 
 
 def test_the_toy_task_is_learned_colocated(colocated):
@@ -94,7 +93,7 @@ def test_two_ranks_with_one_engine_split_between_them(tmp_path):
 
 
 @pytest.mark.parametrize("transfer", ["http", "broadcast"])
-@pytest.mark.parametrize("trained", TRAINED)
+@pytest.mark.parametrize("trained", ["full", "LoRA"])
 def test_a_server_has_the_trainers_log_probs(remote, trained, transfer, monkeypatch):
     monkeypatch.setattr("mmrl.rollout.remote._CHUNK_BYTES", 300_000)
     config = make_config(*LIMITS, *remote, *TRAINED[trained], f"rollout.server.weights={transfer}")

@@ -1,0 +1,178 @@
+"""What of ranks and vLLM can be tested without starting either."""
+
+import importlib.util
+import json
+import math
+import re
+import socket
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import mmrl
+from helpers import make_config, run_cli
+from mmrl import UserError
+from mmrl.algorithms.losses import ClippedLoss
+from mmrl.config.loading import load_config
+from mmrl.distributed.balance import plan
+from mmrl.distributed.environment import placement
+from mmrl.distributed.zero_settings import deepspeed_settings, zero_stage
+from mmrl.models.loading import load_family
+from mmrl.rollout.backends import pick_backend
+from mmrl.training.memory_estimate import estimate_memory
+from stock import accumulate_gradient, encode, gradients, make_policy, mixed_group, stock_step, worst_error
+
+
+@given(st.lists(st.lists(st.integers(0, 5000), max_size=8), min_size=2, max_size=8))
+def test_balancing_leaves_no_rank_more_than_one_group_above_the_mean(costs):
+    loads, moves = [sum(own) for own in costs], plan(costs)
+    before = max(loads)
+    for move in moves:
+        loads[move.source] -= costs[move.source][move.number]
+        loads[move.destination] += costs[move.source][move.number]
+    assert len({move[:2] for move in moves}) == len(moves)
+    assert max(loads) <= min(before, 1.03 * sum(loads) / len(loads) + max(max(own, default=0) for own in costs))
+
+
+def test_balanced_ranks_move_nothing_and_a_swap_is_found():
+    assert plan([[5, 5], [10], [3, 7]]) == []
+    assert len(plan([[6, 6], [4, 4]])) == 2
+
+
+def test_importance_weights_are_the_capped_ratio_and_carry_no_gradient():
+    logprobs = torch.tensor([-1.0, -1.0, -1.0], requires_grad=True)
+    sampler = torch.tensor([-1.0 + math.log(2), -1.0, -30.0])
+    loss = ClippedLoss(torch.ones(3), torch.ones(3), sampler_logprobs=sampler, importance_cap=3.0)
+    loss(logprobs, logprobs, slice(None)).sum().backward()
+    assert logprobs.grad.tolist() == pytest.approx([-0.5, -1, -3])
+
+
+@pytest.mark.parametrize(("cap", "foreign", "factor"), [(2, 1, math.e**0.3), (1.2, 1, 1.2), ("null", 1, 1), (2, 0, 1)])
+def test_the_pass_weighs_a_foreign_samplers_tokens(cap, foreign, factor):
+    config = make_config(f"rollout.importance_cap={cap}")
+    policy = make_policy(config)
+    (rollout,), _, expected = stock_step(policy, config, [encode(policy.family, "text")], [mixed_group(policy)])
+    lower = [replace(each, logprobs=tuple(value - 0.3 for value in each.logprobs)) for each in rollout.completions]
+    metrics = accumulate_gradient(policy, [replace(rollout, completions=lower)], config, foreign).metrics
+    assert worst_error(gradients(policy.model), {name: each * factor for name, each in expected.items()}) < 1e-4
+    assert metrics.get("importance_capped", 0) == (cap == 1.2)
+    config.rollout.max_logprob_gap = 0.2
+    with pytest.raises(RuntimeError, match=r"differ by 0.30 per token"):
+        accumulate_gradient(policy, [replace(rollout, completions=lower)], config, foreign)
+
+
+def pretend_installed(monkeypatch, name, installed):
+    find = importlib.util.find_spec
+    monkeypatch.setattr(
+        importlib.util, "find_spec", lambda each, *more: installed if each == name else find(each, *more)
+    )
+
+
+def test_what_auto_picks(monkeypatch, capsys):
+    config, lora = make_config(), make_config("model.lora.rank=2")
+    assert [zero_stage(config, 1, True), zero_stage(config, 8, True), zero_stage(lora, 8, True)] == [0, 2, 0]
+    assert zero_stage(config, 8, shares_prompts=False) == 0
+    pretend_installed(monkeypatch, "deepspeed", None)
+    assert zero_stage(config, 8, True) == 0
+    family, small_tiles = load_family(config.model), load_family(make_config(family="smolvlm").model)
+    assert pick_backend(config, family, on_a_gpu=True) == "builtin"
+    pretend_installed(monkeypatch, "vllm", True)
+    assert [pick_backend(config, family, gpu) for gpu in (True, False)] == ["vllm", "builtin"]
+    assert pick_backend(config, small_tiles, on_a_gpu=True) == "builtin"
+    assert "raise model.max_pixels to 262144" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("{'a': 1}", "ds.json, line 1"),
+        ([], "should hold an object"),
+        ({"gradient_clipping": 5}, "set train.max_grad_norm"),
+        ({"optimizer": {"type": "Lamb"}}, "mmrl uses AdamW"),
+        ({"fp16": {"enabled": True}}, "model.dtype sets the precision"),
+        ({"zero_optimization": {"stage": 3}}, "distributed.zero is 2, but"),
+    ],
+)
+def test_a_deepspeed_file_that_conflicts_is_refused(content, message):
+    Path("ds.json").write_text(content if isinstance(content, str) else json.dumps(content))
+    config = make_config("distributed={zero: 2, deepspeed: ds.json}")
+    with pytest.raises(UserError, match=message):
+        deepspeed_settings(config, zero_stage(config, 2, True), bfloat16=True)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["rollout.backend=vllm"], "vLLM cannot be imported"),
+        (["rollout.backend=vllm", "rollout.vllm.tensor_parallel=2"], "must divide the number of processes, 1"),
+        (["rollout.backend=vllm", "rollout.vllm.options.logprobs_mode=raw_logprobs"], "mmrl sets logprobs_mode itself"),
+        (["rollout.server.overlap=true"], "needs `backend: server`"),
+        (["rollout.server.url=localhost"], "should be http://HOST:PORT"),
+        (["distributed={zero: 0, offload_optimizer: true}"], "need ZeRO stage 1, 2 or 3"),
+    ],
+)
+def test_settings_that_cannot_work_are_refused(overrides, message):
+    with pytest.raises(UserError, match=message):
+        mmrl.Trainer(make_config(*overrides))
+
+
+def test_a_server_that_is_not_there_is_tried_a_bounded_number_of_times(monkeypatch):
+    monkeypatch.setattr("time.sleep", (pauses := []).append)
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        server = f"rollout.server={{url: 'http://127.0.0.1:{deaf.getsockname()[1]}', retries: 3}}"
+        with pytest.raises(UserError, match="Is `mmrl serve` running"):
+            mmrl.Trainer(make_config("rollout.backend=server", server))
+    assert pauses == [2, 4, 8]
+
+
+def test_srun_without_a_meeting_place_is_explained(monkeypatch):
+    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "2")
+    monkeypatch.delenv("MASTER_ADDR", raising=False)
+    with pytest.raises(UserError, match="export MASTER_ADDR"):
+        placement()
+
+
+# Layers, hidden size, MLP size, heads and key heads of Qwen2.5's language models.
+SHAPES = {
+    "qwen-3b-lora": (36, 2048, 11008, 16, 2),
+    "qwen-7b": (28, 3584, 18944, 28, 4),
+    "qwen-32b": (64, 5120, 27648, 40, 8),
+}
+
+
+@pytest.mark.parametrize(("name", "gpus", "card"), [("qwen-3b-lora", 1, 24), ("qwen-7b", 8, 80), ("qwen-32b", 32, 80)])
+def test_the_gpu_configs_are_estimated_to_fit_their_cards(name, gpus, card):
+    config = load_config(name, ["model.name=tiny:qwen2.5-vl"])
+    family = load_family(config.model)
+    keys = "num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads"
+    text = dict(zip(keys, SHAPES[name], strict=True)) | {"vocab_size": 152064}
+    tower = {"hidden_size": 1280, "intermediate_size": 3420, "out_hidden_size": text["hidden_size"]}
+    family.architecture = type(family.architecture)(
+        text_config=text, vision_config=tower, tie_word_embeddings=gpus == 1
+    )
+    found = estimate_memory(config, family, gpus, zero_stage(config, gpus, True), config.data.max_prompt_tokens, "vllm")
+    share = config.rollout.vllm.gpu_memory * card * 2**30
+    assert found.rollout < share and max(found.peak, found.weights + found.optimizer + share) < 0.92 * card * 2**30
+    if gpus > 1:
+        assert estimate_memory(config, family, gpus, 0, 4096, "vllm").peak > card * 2**30
+
+
+def test_the_estimates_state_is_what_a_trainer_holds_and_check_shows_it():
+    trainer = mmrl.Trainer(config := make_config("model.dtype=bfloat16", "train.steps=1"))
+    trainer.step()
+    found = estimate_memory(config, trainer._actor.family, 1, 0, 100, "builtin")
+    assert found.weights == sum(each.nbytes for each in trainer._actor.policy.model.parameters())
+    held = (
+        sum(each.nbytes for *_, each in trainer._learner.optimizer.tensors())
+        + trainer._learner.optimizer._gradient.nbytes
+    )
+    assert found.optimizer == pytest.approx(held, rel=1e-3)
+    assert re.search(
+        r"estimate of the memory on each of 8 GPUs under ZeRO-2: [\d.]+ GiB",
+        run_cli("check", "run/config.yaml", "--gpus", 8).out,
+    )
