@@ -33,9 +33,9 @@ class Qwen3VL(Qwen2VL):
             "num_position_embeddings": 64,
             "deepstack_visual_indexes": [0, 1],
         }
-        return transformers.Qwen3VLConfig(
-            **tiny_settings(processor, tower, head_dim=32, num_hidden_layers=3)
-        ), processor
+        settings = tiny_settings(processor, tower, head_dim=32, num_hidden_layers=3)
+        settings["text_config"]["rope_parameters"]["mrope_interleaved"] = True  # vLLM needs to be told
+        return transformers.Qwen3VLConfig(**settings), processor
 
     def run_processor(self, processor: Any, text: str, media: dict[str, Any]) -> dict[str, Tensor]:
         return super().run_processor(processor, _bare(text), media)

@@ -103,4 +103,5 @@ class Server:
     def _replace_weights(self, job: Job, weights: Iterator[tuple[str, Tensor]]) -> None:
         self._version = ""
         self._engine.load(weights)
+        self._cluster.gather(None)  # the files must stay until every rank has read them
         self._version = job.version

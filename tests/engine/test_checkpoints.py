@@ -42,7 +42,7 @@ def test_the_best_are_kept_beside_the_last(metric, best, kept):
 
 
 def test_a_best_metric_that_does_not_exist_is_refused_before_the_first_step():
-    with pytest.raises(UserError, match="needs data.eval"):
+    with pytest.raises(UserError, match=r"needs data.eval"):
         Trainer(make_config("train.keep_best=1"))
     trainer = Trainer(make_config(HELD_OUT, "train.keep_best=1", "train.best_metric=eval/acuracy"))
     with pytest.raises(UserError, match="did you mean 'eval/accuracy'"):
@@ -121,7 +121,7 @@ def test_a_file_with_other_rows_is_refused_and_bad_rows_are_remembered():
     mmrl.train(make_config(*overrides))
     assert mmrl.train(make_config(*overrides, "train.steps=3", "train.prompts_per_step=1")).metrics[-1]["bad_rows"] == 1
     write_rows("rows.jsonl", rows[1:])
-    with pytest.raises(UserError, match="data.train.0 has 9 rows and had 10"):
+    with pytest.raises(UserError, match=r"data.train.0 has 9 rows and had 10"):
         Trainer(make_config(*overrides))
 
 
