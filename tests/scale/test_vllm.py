@@ -108,7 +108,7 @@ def test_the_toy_task_is_learned_with_a_server(remote):
 
 
 def test_overlap_learns_from_rollouts_that_are_one_update_old(remote):
-    more = "rollout.server.overlap=true", "train.eval_every=20", "train.steps=50", "train.learning_rate=5e-4"
+    more = "rollout.server.overlap=true", "train.eval_every=20", "train.steps=50", "train.warmup_steps=30"
     metrics = mmrl.train(make_config(HELD_OUT, *TOY, *remote, *more)).metrics
     check_learning(metrics)
     assert [step["staleness"] for step in metrics[1:]] == [0] + [1] * 49
