@@ -15,6 +15,7 @@ from mmrl.models.loading import load_family
 from mmrl.training.actor import Actor
 from mmrl.training.checkpoints import Checkpoint
 from mmrl.training.learner import Learner
+from processes import TESTS
 from stock import FLAT_GROUP, encode, make_policy, mixed_group, nudge, stock_step, worst_error
 
 HELD_OUT = "data.eval=[{recipe: {name: colours, seed: 1, count: 5}}]"
@@ -23,15 +24,23 @@ VARIANTS = {
     "tower, KL, checkpointing": [TOWER, KL, "train.gradient_checkpointing=true"],
     "frozen tower, offload": ["distributed.offload_optimizer=true"],
     "LoRA on tower and tied head, KL": ["model.lora={rank: 3, targets: [q_proj, qkv, lm_head]}", TOWER, KL],
+    "LoRA, checkpointing": ["model.lora.rank=3", "train.gradient_checkpointing=true"],
     "qwen3-vl": ["model.name=tiny:qwen3-vl", TOWER],
     "smolvlm": ["model.name=tiny:smolvlm", TOWER],
 }
 
 
+def sharded(stage):
+    """By default ZeRO-3 keeps small tensors whole, and a tiny model's all are."""
+    return [f"distributed.zero={stage}", *[f"distributed.deepspeed={TESTS / 'shard_everything.json'}"] * (stage == 3)]
+
+
 def gradients(stage, variant):
     """The worst error against one process's stock passes, for several ways to share out a step."""
     overrides = [each for each in VARIANTS[variant] if stage or "offload" not in each]
-    config = make_config(*overrides, "train.max_grad_norm=1e9", "train.micro_batch_tokens=330", "model.dtype=float32")
+    config = make_config(
+        *overrides, *sharded(stage), "train.max_grad_norm=1e9", "train.micro_batch_tokens=330", "model.dtype=float32"
+    )
     torch.backends.cudnn.allow_tf32, config.rollout.backend = False, "builtin"
     cluster, alone = join(120), make_policy(config)
     nudge(alone, 0.005)
@@ -61,7 +70,7 @@ def gradients(stage, variant):
 
 def run_config(stage, *overrides):
     run = "train={steps: 4, prompts_per_step: 3, learning_rate: 1e-3, save_every: 2}", "algorithm.kl_coef=0.1"
-    return make_config(*run, HELD_OUT, f"distributed.zero={stage}", *overrides)
+    return make_config(*run, HELD_OUT, *sharded(stage), *overrides)
 
 
 def saved_weights(run):

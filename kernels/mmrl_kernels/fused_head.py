@@ -57,17 +57,23 @@ class _Gradients:
     def __init__(self, hidden: Tensor, weight: Tensor, wanted: list[bool]) -> None:
         self.hidden, self.weight = hidden, weight
         self.d_hidden = _zeros(hidden.shape, hidden) if wanted[0] else None
-        self.d_weight = _zeros(weight.shape, weight) if wanted[1] else None
+        self.d_weight: Tensor | None = None
+        self._wants_weight = wanted[1]
 
     def add(self, rows: slice, d_logits: Tensor) -> None:
         if self.d_hidden is not None:
             self.d_hidden[rows] = wide_matmul(d_logits, self.weight)
         if self.d_weight is not None:
             add_matmul_(self.d_weight, d_logits.T, self.hidden[rows])
+        elif self._wants_weight:
+            self.d_weight = wide_matmul(d_logits.T, self.hidden[rows])
 
     def finish(self, scale: Tensor | float) -> tuple[Tensor | None, ...]:
-        totals = self.d_hidden, self.d_weight
-        return tuple(None if total is None else total.mul_(scale).to(self.hidden.dtype) for total in totals)
+        def scaled(total: Tensor) -> Tensor:
+            dtype = self.hidden.dtype  # in one pass, since the weight's has gigabytes
+            return torch.mul(total, scale, out=total if total.dtype == dtype else torch.empty_like(total, dtype=dtype))
+
+        return tuple(None if total is None else scaled(total) for total in (self.d_hidden, self.d_weight))
 
 
 class _FusedLoss(torch.autograd.Function):

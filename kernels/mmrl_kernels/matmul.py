@@ -5,6 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from mmrl_kernels.linear import linear
+
 Matmul = Callable[[Tensor, Tensor], Tensor]
 
 
@@ -17,6 +19,8 @@ def widen(tensor: Tensor) -> Tensor:
 
 
 def widened_matmul(left: Tensor, right: Tensor) -> Tensor:
+    if right.ndim == 2 and right.T.is_contiguous():
+        return linear(widen(left), widen(right.T))
     return widen(left) @ widen(right)
 
 

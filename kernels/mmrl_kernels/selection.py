@@ -12,6 +12,7 @@ from torch import Tensor
 from mmrl_kernels import reference
 from mmrl_kernels.decode import DecodeCache
 from mmrl_kernels.fused_head import fused_loss
+from mmrl_kernels.linear import has_onednn, onednn_fault
 from mmrl_kernels.matmul import Matmul, wide_matmul, widened_matmul
 from mmrl_kernels.shared_prompt import Layout, shared_prompt_attention
 from mmrl_kernels.softmax import BANNED, BANNED_EARLY, Softmax, Tokens, TorchSoftmax
@@ -50,7 +51,8 @@ class Kernels:
 
 def select_kernels(device: torch.device, dtype: torch.dtype, head_sizes: Sequence[int] = (128,)) -> Kernels:
     if device.type != "cuda":
-        return Kernels()
+        fault = onednn_fault() if has_onednn(torch.empty(0, device=device, dtype=dtype)) else None
+        return Kernels(fallbacks=(f"oneDNN is not used: {fault}",) if fault else ())
     attention = ["flash-attn"] * bool(importlib.util.find_spec("flash_attn")) + [
         "torch varlen",
         "torch varlen with repeated keys",

@@ -144,7 +144,9 @@ class Checker:
         _say(f"A rough estimate of the memory on {setup}{f' under ZeRO-{stage}' * bool(stage)}: {peak} GiB")
         _say("  weights {}, optimiser {}, and the larger of training {} and rollout {}".format(*parts))
         if backend == "vllm":
-            _say("  vLLM takes rollout.vllm.gpu_memory of the card in all, which must hold that and its cache")
+            share = config.rollout.vllm.share(colocated=True)
+            card = max(found.peak, (found.weights + found.optimizer) / (1 - share), found.rollout / share) / 2**30
+            _say(f"  with rollout.vllm.gpu_memory={share:g} for vLLM and its cache, a card needs over {card:.1f} GiB")
 
     def _report_shared_media(self) -> None:
         shared = [

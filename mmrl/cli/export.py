@@ -28,6 +28,9 @@ def export_run(run: Path, output: Path, step: str, as_adapter: bool, dtype: str 
         raise UserError(f"{run} trained all weights, so it has no adapter; leave out --adapter")
     _check_destination(output, force)
     family = load_family(config.model)
+    for needed in run, Path(config.model.name), Path(family.base_name):
+        if needed.resolve().is_relative_to(output.resolve()):
+            raise UserError(f"{output} holds {needed}, which the run needs; choose another folder")
     model = load_weights(family, torch.device("cpu"), precision)
     adapted = choose_trainable(model, family.language_model(model), config.model, seed=0)
     saved = checkpoint.tensors("weights")

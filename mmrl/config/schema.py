@@ -135,7 +135,7 @@ _WHOLE_DISTRIBUTION = "mmrl samples from the distribution that it trains, uncut;
 
 class VllmConfig(Section):
     tensor_parallel: PositiveInt = 1
-    gpu_memory: float | None = Field(default=None, gt=0, lt=1)  # a share: 0.4 beside the trainer, 0.85 in a server
+    gpu_memory: float | None = Field(default=None, gt=0, lt=1)
     sleep: bool = True
     options: dict[str, Any] = Field(default_factory=dict)  # further arguments of vllm.LLM
 
@@ -143,6 +143,9 @@ class VllmConfig(Section):
         "gpu_memory_utilization": "did you mean 'gpu_memory'?",
         "tensor_parallel_size": "did you mean 'tensor_parallel'?",
     }
+
+    def share(self, colocated: bool) -> float:
+        return self.gpu_memory or (0.4 if colocated else 0.85)
 
 
 class ServerConfig(Section):
@@ -234,6 +237,7 @@ class TrainConfig(Section):
     micro_batch_tokens: PositiveInt = 4096
     gradient_checkpointing: bool = False
     feature_cache_mb: NonNegativeInt = 1024
+    profile_step: PositiveInt | None = None
 
     _advice = {
         "lr": "did you mean 'learning_rate'?",

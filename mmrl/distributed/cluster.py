@@ -102,8 +102,9 @@ def join(timeout: float) -> Cluster:
         return Cluster()
     if _joined is None:
         if torch.cuda.is_available():
-            # Slurm may show each task only its own GPU.
-            torch.cuda.set_device(place.local_rank if torch.cuda.device_count() > 1 else 0)
+            if torch.cuda.device_count() == 1:  # Slurm may show each task only its own GPU
+                os.environ["LOCAL_RANK"] = "0"  # which DeepSpeed and vLLM take for the device's number
+            torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
         patience = timedelta(seconds=timeout)
         store: dist.Store
         if path := os.environ.get(STORE_FILE):

@@ -14,6 +14,7 @@ from mmrl.models.family import EncodedPrompt, Family, SharingFamily
 from mmrl.models.feature_cache import FeatureCache
 from mmrl.models.loading import load_weights, pick_device, pick_dtype
 from mmrl.models.sharding import Sharding
+from mmrl.models.shortcuts import skip_unread_rows, speed_up_layers
 from mmrl.models.trainable import choose_trainable, enable_checkpointing
 from mmrl.reporting.console import notice
 from mmrl_kernels.selection import Kernels, select_kernels
@@ -32,6 +33,9 @@ class Policy:
         self.shares_prompts = isinstance(family, SharingFamily)
         self.kernels = self._install_kernels()
         self._adapter = choose_trainable(self.model, family.language_model(self.model), config.model, config.train.seed)
+        if self.shares_prompts:
+            speed_up_layers(self.model, self.device)
+            skip_unread_rows(family.language_model(self.model).get_submodule("layers")[-1])  # type: ignore[index]
         self._cache = None if config.model.train_vision else FeatureCache(config.train.feature_cache_mb << 20)
         self.original: Policy | None = None
         if config.algorithm.kl_coef and not self._adapter:
@@ -76,9 +80,17 @@ class Policy:
         return prompt.features
 
     def hidden_states(
-        self, ids: Tensor, positions: Tensor, features: Sequence[Tensor | None], attend: Attend
+        self,
+        ids: Tensor,
+        positions: Tensor,
+        features: Sequence[Tensor | None],
+        attend: Attend,
+        read: Tensor | None = None,
     ) -> Tensor:
-        """Runs the language model on tokens laid end to end. `attend` decides which of them see each other."""
+        """Runs the language model on tokens laid end to end. `attend` decides which of them see each other.
+
+        Gives the states of all tokens, or of those at `read`, which is in host memory and may have repeats.
+        """
         assert isinstance(self.family, SharingFamily)
         ids = ids.to(self.device)[None]
         inputs: dict[str, Any] = {"inputs_embeds": self.model.get_input_embeddings()(ids)}
@@ -86,11 +98,10 @@ class Policy:
             placeholders = torch.isin(ids, ids.new_tensor(self.family.placeholder_ids))
             inputs = self.family.decoder_inputs(inputs["inputs_embeds"], placeholders, torch.cat(rows))
         position_ids = self.family.position_ids(positions.to(self.device))
-        output = self.family.language_model(self.model)(
-            position_ids=position_ids, use_cache=False, attend=attend, **inputs
-        )
+        inputs |= {"attend": attend, "read": None if read is None else read.unique().to(self.device)}
+        output = self.family.language_model(self.model)(position_ids=position_ids, use_cache=False, **inputs)
         hidden: Tensor = output.last_hidden_state[0]
-        return hidden
+        return hidden if read is None else hidden.index_select(0, read.to(self.device))
 
     def head_weight(self) -> Tensor:
         """The output layer's matrix, with its adapter if it has one."""

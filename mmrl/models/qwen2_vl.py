@@ -140,7 +140,7 @@ def tiny_processor(processor_class: Any, **parts: Any) -> Any:
         "video_processor": transformers.Qwen2VLVideoProcessor(size=size),
         "chat_template": DEFAULT_SYSTEM_TURN + TURNS,
     }
-    return processor_class(tokenizer=tokenizer, **defaults | parts)
+    return processor_class(**{"tokenizer": tokenizer} | defaults | parts)
 
 
 def tiny_settings(processor: Any, tower: dict[str, Any], **text: Any) -> dict[str, Any]:

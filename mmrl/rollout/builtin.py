@@ -9,55 +9,42 @@ from torch import Tensor
 
 from mmrl.models.family import EncodedPrompt
 from mmrl.models.policy import Policy
-from mmrl.rollout.sampling import Groups, Sampled, Sampler, Sampling, finish
+from mmrl.reporting.console import notice
+from mmrl.rollout.decoding import Decoding
+from mmrl.rollout.sampling import Groups, Sampler, Sampling
 from mmrl_kernels.decode import DecodeCache
-from mmrl_kernels.matmul import wide_matmul
+from mmrl_kernels.replay import Replayer
 from mmrl_kernels.shared_prompt import Layout, shared_prompt_attention
+
+_WORTH_RECORDING = 8  # tokens
 
 
 class BuiltinRollout(Sampler):
-    def __init__(self, policy: Policy, batch_size: int, prefill_tokens: int) -> None:
-        self._policy, self._batch_size, self._prefill_tokens = policy, batch_size, prefill_tokens
+    def __init__(self, policy: Policy, batch_size: int, prefill_tokens: int, replay: bool | None = None) -> None:
+        """`replay` picks the decoding loop with fixed shapes, which by default a GPU uses for longer completions."""
+        self._policy, self._batch_size, self._prefill_tokens, self._replay = policy, batch_size, prefill_tokens, replay
+        self._replayer = Replayer(lambda reason: notice(f"Warning: {reason}"))
 
     @torch.no_grad()
     def generate(self, prompts: Sequence[EncodedPrompt], sampling: Sampling) -> Groups:
         together, size = max(1, self._batch_size // sampling.group_size), sampling.group_size
+        pays = self._policy.device.type == "cuda" and sampling.max_new_tokens >= _WORTH_RECORDING
         rows = []
         with self._policy.sharding.whole(self._policy) as policy:
             for start in range(0, len(prompts), together):
-                chances = sampling.chances(range(len(prompts))[start : start + together], policy.device)
-                rows += self._decode(policy, prompts[start : start + together], sampling, chances)
+                batch = prompts[start : start + together]
+                hidden, cache = self._prefill(policy, batch)
+                decoding = Decoding(policy, sampling, range(start, start + len(batch)), batch, cache)
+                replay = pays if self._replay is None else self._replay
+                with torch.inference_mode():
+                    rows += decoding.replaying(hidden, self._replayer) if replay else decoding.forking(hidden)
+                self._replayer.forget()
+                del cache, decoding  # before the next batch's
         return [rows[start : start + size] for start in range(0, len(rows), size)]
-
-    def _decode(
-        self, policy: Policy, prompts: Sequence[EncodedPrompt], sampling: Sampling, chances: Tensor
-    ) -> list[Sampled]:
-        size = sampling.group_size
-        head, ends = policy.head_weight().T, torch.tensor(policy.end_ids, device=policy.device)
-        hidden, cache = self._prefill(policy, prompts)
-        starts = ends.new_tensor([prompt.next_position for prompt in prompts])
-        all_ids = ends.new_zeros(len(prompts) * size, sampling.max_new_tokens)
-        all_logprobs = torch.zeros_like(all_ids, dtype=torch.float32)
-        live = torch.arange(len(all_ids), device=policy.device)
-        rows = live // size  # of the cache: completions share one for as long as they are the same
-        for length in range(sampling.max_new_tokens):
-            ids, logprobs = sampling.draw(wide_matmul(hidden, head), rows, policy.bans, length, chances[length, live])
-            all_ids[live, length], all_logprobs[live, length] = ids, logprobs
-            going = torch.isin(ids, ends, invert=True).nonzero().squeeze(1)
-            if not len(going) or length + 1 == sampling.max_new_tokens:
-                break
-            branches, rows = (rows * len(policy.bans) + ids)[going].unique(return_inverse=True)
-            parents, ids = branches // len(policy.bans), branches % len(policy.bans)
-            if len(going) < len(live) or len(parents) > len(hidden):
-                live, starts = live[going], starts[parents]
-                cache.select(parents)
-            hidden = policy.hidden_states(ids, starts[None] + length, [], cache.attend)
-        return [finish(*row, policy.end_ids) for row in zip(all_ids.tolist(), all_logprobs.tolist(), strict=True)]
 
     def _prefill(self, policy: Policy, prompts: Sequence[EncodedPrompt]) -> tuple[Tensor, DecodeCache]:
         """Each prompt's last hidden state, and the prompts' keys and values."""
-        last = []
-        keys, values = defaultdict(list), defaultdict(list)
+        last, keys, values = [], defaultdict(list), defaultdict(list)
 
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
             keys[layer].append(key)
@@ -67,8 +54,8 @@ class BuiltinRollout(Sampler):
         for batch in _within(self._prefill_tokens, prompts):
             layout = Layout.of([(len(prompt), []) for prompt in batch], policy.device)
             ids, positions = torch.cat([each.ids for each in batch]), torch.cat([each.positions for each in batch], 1)
-            hidden = policy.hidden_states(ids, positions, [policy.features(prompt) for prompt in batch], attend)
-            last.append(hidden[[end - 1 for end in accumulate(map(len, batch))]])
+            ends = torch.tensor([end - 1 for end in accumulate(map(len, batch))])
+            last.append(policy.hidden_states(ids, positions, list(map(policy.features, batch)), attend, read=ends))
         layers = [(torch.cat(keys.pop(layer)), torch.cat(values.pop(layer))) for layer in sorted(keys)]
         return torch.cat(last), DecodeCache(layers, [len(prompt) for prompt in prompts], policy.kernels.decoding_matmul)
 

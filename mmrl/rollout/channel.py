@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from mmrl.distributed.environment import is_loopback, keep_to_loopback
+from mmrl.distributed.environment import is_launched, is_loopback, keep_to_loopback
 
 _PATIENCE = timedelta(seconds=45)
 _HEADER_BYTES = 1024
@@ -30,7 +30,7 @@ class Channel:
     """A process group apart from either job's own. The trainer is its rank 0."""
 
     def __init__(self, host: str, port: int, name: str, rank: int, size: int, device: torch.device) -> None:
-        if is_loopback(host):
+        if is_loopback(host) and not is_launched():  # a launched job may have ranks on other machines
             keep_to_loopback(os.environ)
         store = dist.PrefixStore(name, dist.TCPStore(host, port, timeout=_PATIENCE))
         kind: Any = dist.ProcessGroupNCCL if device.type == "cuda" else dist.ProcessGroupGloo

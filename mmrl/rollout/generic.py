@@ -32,12 +32,11 @@ class GenericRollout(Sampler):
     def _group(self, prompt: EncodedPrompt, sampling: Sampling, number: int) -> list[Sampled]:
         policy = self._policy
         chances = sampling.chances(range(number, number + 1), policy.device)
-        rows = torch.arange(sampling.group_size, device=policy.device)
         drawn: list[tuple[Tensor, Tensor]] = []
 
         def choose(_: Tensor, logits: Tensor) -> Tensor:
             """Draws from our distribution, and leaves `generate` no other choice."""
-            drawn.append(sampling.draw(logits, rows, policy.bans, len(drawn), chances[len(drawn)]))
+            drawn.append(sampling.draw(logits, None, policy.bans, len(drawn), chances[len(drawn)]))
             return torch.full_like(logits, -torch.inf).scatter_(1, drawn[-1][0][:, None], 0.0)
 
         settings = GenerationConfig(

@@ -1,5 +1,6 @@
 """Chooses tokens. Only the settings here apply; a checkpoint's generation defaults never do."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -35,19 +36,20 @@ class Sampling:
         generators = (torch.Generator().manual_seed(self.seeds[number]) for number in prompts)
         return torch.cat([torch.rand(shape, generator=each, dtype=dtype) for each in generators], dim=1).to(device)
 
-    def draw(self, logits: Tensor, rows: Tensor, bans: Tensor, length: int, chances: Tensor) -> tuple[Tensor, Tensor]:
+    def draw(
+        self, logits: Tensor, rows: Tensor | None, bans: Tensor, length: int, chances: Tensor
+    ) -> tuple[Tensor, Tensor]:
         """The next token and its log-prob for completions of `length` tokens, each from its row of `logits`."""
-        banned = bans + (length < self.min_new_tokens) >= BANNED
-        logprobs = (logits.float() / (self.temperature or 1.0)).masked_fill_(banned, -torch.inf).log_softmax(-1)
-        if logprobs[:, 0].isnan().any():
-            raise FloatingPointError("the model's logits are not finite; lower train.learning_rate")
+        banned, each = bans + (length < self.min_new_tokens) >= BANNED, slice(None) if rows is None else rows
+        logprobs = (logits.float() / (self.temperature or 1.0)).masked_fill_(banned, -torch.inf).log_softmax(-1)[each]
         if self.temperature:
             # In float64, so that the rarest tokens keep their share and a banned one gets none by rounding.
-            totals = logprobs.exp().cumsum(-1, dtype=chances.dtype)[rows]
-            ids = torch.searchsorted(totals, chances[:, None] * totals[:, -1:], right=True).squeeze(1)
+            totals = logprobs.exp().cumsum(-1, dtype=chances.dtype)
+            ids = torch.searchsorted(totals, chances[:, None] * totals[:, -1:], right=True)
+            ids.clamp_(max=len(bans) - 1)  # where the logits are not finite, which `finish` reports
         else:
-            ids = logprobs.argmax(-1)[rows]
-        return ids, logprobs[rows, ids]
+            ids = logprobs.argmax(-1, keepdim=True)
+        return ids.squeeze(1), logprobs.gather(1, ids).squeeze(1)
 
 
 Groups = list[list[Sampled]]
@@ -74,4 +76,6 @@ class Sampler(ABC):
 def finish(ids: Sequence[int], logprobs: Sequence[float], end_ids: Sequence[int]) -> Sampled:
     """Keeps the tokens up to and including the first end token."""
     length = next((number + 1 for number, token in enumerate(ids) if token in end_ids), len(ids))
+    if any(map(math.isnan, logprobs[:length])):
+        raise FloatingPointError("the model's logits are not finite; lower train.learning_rate")
     return Sampled(tuple(ids[:length]), tuple(logprobs[:length]), (True,) * length, ids[length - 1] not in end_ids)

@@ -86,14 +86,20 @@ class VllmEngine:
     @contextmanager
     def _waking(self) -> Iterator[None]:
         """The cache comes back last, which leaves room for the tensors in transit."""
-        if self._asleep:
-            torch.cuda.empty_cache()
-            self._llm.wake_up(["weights"])
+        self._wake(["weights"])
         yield
+        self._wake(None)
+        self._asleep = False
+
+    def _wake(self, parts: list[str] | None) -> None:
         if self._asleep:
             torch.cuda.empty_cache()
-            self._llm.wake_up()
-            self._asleep = False
+            try:
+                self._llm.wake_up(parts)
+            except RuntimeError as error:
+                if "out of memory" not in str(error).lower().replace("_", " "):
+                    raise
+                raise torch.OutOfMemoryError(f"vLLM cannot take its share back: {error}") from error
 
     def _sampling_params(self, rules: Rules, seed: int) -> Any:
         return self._vllm.SamplingParams(
@@ -120,7 +126,7 @@ def _options(config: Config, colocated: bool) -> dict[str, Any]:
         raise UserError(f"rollout.vllm.options: mmrl sets {taken[0]} itself; remove it")
     defaults: dict[str, Any] = {
         "max_model_len": longest + config.rollout.max_new_tokens if longest else -1,  # -1: as much as fits
-        "gpu_memory_utilization": settings.gpu_memory or (0.4 if colocated else 0.85),
+        "gpu_memory_utilization": settings.share(colocated),
     }
     if device.type != "cuda":
         defaults |= {"enforce_eager": True, "kv_cache_memory_bytes": 1 << 29}

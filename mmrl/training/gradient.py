@@ -39,6 +39,7 @@ class GradientPass:
         # Skipped completions still count, so that skipping them changes nothing.
         tokens = sum(sum(completion.trained) for rollout in rollouts for completion in rollout.completions)
         total = max(1, sum(self._cluster.gather(tokens)))
+        separate = sum(len(each.prompt) + len(one.ids) - 1 for each in rollouts for one in each.completions)
         rollouts = balanced(self._cluster, rollouts, lambda rollout: _size(self._pack([rollout])))
         while True:
             batches = self._pack(rollouts) or self._probe(rollouts)
@@ -50,7 +51,9 @@ class GradientPass:
                 if not self._shrink(rollouts, batches):
                     raise
             torch.cuda.empty_cache()
-        return Gradient(self._metrics(self._cluster.gather(sums | {"computed": _size(batches)})), logprobs)
+        return Gradient(
+            self._metrics(self._cluster.gather(sums | {"computed": _size(batches), "separate": separate})), logprobs
+        )
 
     def _accumulate(self, packed: Sequence[Sequence[Piece]], total: int) -> tuple[dict[str, float], Tensor]:
         if not packed:
@@ -89,6 +92,7 @@ class GradientPass:
         for own in by_rank:
             sums.update(own)
         metrics: dict[str, float] = {"loss": float(sums.pop("loss", 0)), "tokens/computed": sums.pop("computed")}
+        metrics["tokens/saved"] = sums.pop("separate") - metrics["tokens/computed"]
         if len(by_rank) > 1:
             metrics["tokens/busiest_rank"] = max(own["computed"] for own in by_rank)
         if copies := sums.pop("copies", 0):

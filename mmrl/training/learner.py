@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import torch
+
 from mmrl.training.actor import Actor
 from mmrl.training.checkpoints import Checkpoint
 from mmrl.training.gradient import Gradient, GradientPass
@@ -39,6 +41,8 @@ class Learner:
         with advising("the optimiser's step"):
             norm = self.optimizer.step(step)
         self.is_whole = True
+        if self._actor.policy.device.type == "cuda":
+            torch.cuda.synchronize()  # or the next step's clock would get this one's work
         self._actor.policy.version += 1
         return norm
 

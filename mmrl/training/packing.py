@@ -49,7 +49,7 @@ class Piece:
 class LossRows:
     """One entry for each trained token."""
 
-    index: Tensor  # its place among the tokens of the micro-batch's completions
+    index: Tensor  # its place among the tokens of the micro-batch's completions, in host memory
     ids: Tensor
     offsets: Tensor  # its place in its completion
     advantages: Tensor
@@ -102,4 +102,5 @@ def loss_rows(batch: Sequence[Piece], device: torch.device) -> LossRows:
             if sampled.trained[offset]
         ]
         start += len(sampled.ids)
-    return LossRows(*(torch.tensor(column, device=device) for column in zip(*rows, strict=True)))
+    index, *others = map(torch.tensor, zip(*rows, strict=True))
+    return LossRows(index, *(column.to(device) for column in others))

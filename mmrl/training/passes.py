@@ -86,8 +86,8 @@ def _completion_states(policy: Policy, batch: MicroBatch, features: Sequence[Ten
     def attend(_: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         return shared_prompt_attention(query, key, value, layout, scale, policy.kernels.varlen)
 
-    hidden = policy.hidden_states(torch.cat(ids), torch.cat(positions, dim=1), features, attend)
-    return hidden.index_select(0, torch.tensor(predictors, device=policy.device)[batch.rows.index])
+    read = torch.tensor(predictors)[batch.rows.index]
+    return policy.hidden_states(torch.cat(ids), torch.cat(positions, dim=1), features, attend, read)
 
 
 def _generic_pass(policy: Policy, batches: Sequence[MicroBatch], losses: Sequence[TokenLoss]) -> Iterator[HeadOutput]:

@@ -28,6 +28,7 @@ from mmrl.training.history import History
 from mmrl.training.interrupts import Interrupts
 from mmrl.training.learner import Learner
 from mmrl.training.memory_faults import advising
+from mmrl.training.profiling import profiled
 from mmrl.training.randomness import derive_seed, global_generators
 
 
@@ -90,7 +91,10 @@ class Trainer:
         self._history.open(self.steps_done)
         with self._saving_on_stop():
             self._begin()
-            groups, metrics = self._learn(self.steps_done + 1)
+            step = self.steps_done + 1
+            trace = self._history.path / f"profile-step-{step}-rank-{self._cluster.rank}.json.gz"
+            with profiled(trace if step == self.config.train.profile_step else None):
+                groups, metrics = self._learn(step)
             self._history.record(metrics, groups)
             self._progress.update(metrics)
             self._evaluate_and_save()

@@ -64,6 +64,7 @@ def test_an_adapter_loads_in_peft_and_training_can_go_on_from_it(kind):
     export("first", "-o", "base")
     policy = trained("model.name=base", *TRAINED[kind])
     export("run", "-o", "adapter", "--adapter")
+    assert "which the run needs" in run_cli("export", "run", "-o", "base", "--force").err
     assert gap(peft.PeftModel.from_pretrained(load("base"), "adapter"), policy) < 1e-4
     for lora in "null", "{rank: 2}":
         start = "model.name=adapter", f"model.lora={lora}", "algorithm.kl_coef=0.1", f"output=next-{len(lora)}"

@@ -43,7 +43,7 @@ def comparable_media(family):
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("bfloat16", 5e-2)])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_the_group_pass_and_the_sampler_equal_the_stock_model(family, dtype, tolerance):
+def test_the_group_pass_and_the_sampler_equal_the_stock_model(family, dtype, tolerance, capsys):
     overrides = f"model.dtype={dtype}", "model.train_vision=true", "train.gradient_checkpointing=true"
     config = make_config(*overrides, "train.micro_batch_tokens=400", "model.max_pixels=200704", family=family)
     policy = make_policy(config)
@@ -57,6 +57,19 @@ def test_the_group_pass_and_the_sampler_equal_the_stock_model(family, dtype, tol
     for prompt, (sampled, *_) in zip(prompts, groups, strict=True):
         gap = torch.tensor(sampled.logprobs) - stock_logprobs(stock, policy, prompt, sampled.ids).cpu()
         assert gap.abs().mean() < tolerance
+    assert "CUDA graphs are not used" not in capsys.readouterr().err
+
+
+def test_recorded_decoding_draws_what_the_plain_loop_does(capsys):
+    policy = make_policy(make_config("model.dtype=float32", "model.lora.rank=4"))
+    prompts, settings = [encode(policy.family, kind) for kind in MEDIA], sampling(policy, size=8, longest=700)
+    recorded, plain = (BuiltinRollout(policy, 24, 300, replay).generate(prompts, settings) for replay in (True, False))
+    pairs = [pair for groups in zip(recorded, plain, strict=True) for pair in zip(*groups, strict=True)]
+    assert sum(ours.ids == theirs.ids for ours, theirs in pairs) >= 30  # of 40: rounding tips a draw now and then
+    assert all(
+        ours.logprobs == pytest.approx(theirs.logprobs, abs=1e-4) for ours, theirs in pairs if ours.ids == theirs.ids
+    )
+    assert "CUDA graphs are not used" not in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("lora", ["null", "{rank: 8}"])

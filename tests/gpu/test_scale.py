@@ -19,7 +19,7 @@ from mmrl.models.loading import load_family
 from mmrl.training.actor import Actor
 from mmrl.training.learner import Learner
 from processes import Outcomes, serving
-from rank_cases import TOWER, run_config, saved_weights
+from rank_cases import TOWER, run_config, saved_weights, sharded
 from stock import encode, make_policy, mixed_group, overall_error, stock_step
 from vllm_cases import HELD_OUT, TOY, check_parity
 
@@ -37,7 +37,9 @@ SHARDINGS = pytest.mark.parametrize(("stage", "offload"), [(stage, each) for sta
 @SHARDINGS
 def test_zero_gives_the_stock_gradient_in_bfloat16(stage, offload):
     more = "algorithm.kl_coef=0.1", "train.micro_batch_tokens=100", "train.gradient_checkpointing=true"
-    config = make_config(TOWER, *more, "train.max_grad_norm=1e9", f"distributed.offload_optimizer={offload}")
+    config = make_config(
+        TOWER, *more, *sharded(stage), "train.max_grad_norm=1e9", f"distributed.offload_optimizer={offload}"
+    )
     alone = make_policy(config)
     prompts = [encode(alone.family, kind) for kind in ("text", "unequal images", "image")]
     rollouts, _, expected = stock_step(alone, config, prompts, [mixed_group(alone)] * 3)

@@ -1,0 +1,61 @@
+"""Turns off one optimisation at a time. They are not options, since none changes a result."""
+
+from dataclasses import replace
+
+from mmrl.models import policy
+from mmrl.rollout import builtin
+from mmrl.training import gradient, passes
+from mmrl.training.packing import Piece
+from mmrl_kernels import linear, reference
+from mmrl_kernels.fused_head import HeadOutput
+from with_mmrl import mmrl_steps
+
+
+def _separate_rollouts():
+    generate = builtin.BuiltinRollout.generate
+
+    def separately(self, prompts, sampling):
+        size = sampling.group_size
+        copies = [prompt for prompt in prompts for _ in range(size)]
+        singles = generate(self, copies, replace(sampling, group_size=1, seeds=range(len(copies))))
+        return [[each for (each,) in singles[start : start + size]] for start in range(0, len(copies), size)]
+
+    builtin.BuiltinRollout.generate = separately
+
+
+def _separate_training_rows():
+    pack = gradient.pack
+
+    def separately(*arguments, **options):
+        batches = pack(*arguments, **options)
+        return [[Piece(piece.prompt, [each]) for piece in batch for each in piece.completions] for batch in batches]
+
+    gradient.pack = separately
+
+
+def _tower_again_for_training():
+    policy.Policy.features = lambda self, prompt: self.family.features(self.model, prompt)
+
+
+def _whole_logits():
+    def plain(hidden, weight, tokens, loss, _softmax):
+        logprobs, entropy = reference.logprobs_and_entropy((hidden @ weight.T).float(), tokens)
+        return HeadOutput(loss(logprobs, entropy, slice(None)).sum(), logprobs.detach(), entropy.detach())
+
+    passes.fused_loss = plain
+
+
+ABLATIONS = {
+    "nothing": lambda: None,
+    "one prompt for the group in training": _separate_training_rows,
+    "one prompt for the group in the rollout": _separate_rollouts,
+    "the rollout's tower features in training": _tower_again_for_training,
+    "oneDNN's matrix products": lambda: setattr(linear, "onednn_fault", lambda: "turned off"),
+    "the fused loss": _whole_logits,
+    "skipping the last MLP for prompts": lambda: setattr(policy, "skip_unread_rows", lambda _: None),
+}
+
+
+def mmrl_without(name, work, folder, steps):
+    ABLATIONS[name]()
+    return mmrl_steps(work, folder, steps)

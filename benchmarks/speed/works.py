@@ -1,0 +1,93 @@
+"""What is measured: the models, and the prompts and completions of one step."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+QUESTION = "How many shapes are there?"
+
+
+def _qwen(layers, hidden, mlp, heads, vocabulary, tower_layers, tower_hidden, tower_mlp, tower_heads):
+    third = hidden // heads // 16
+    rope = {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [2 * third, 3 * third, 3 * third]}
+    text = {"num_hidden_layers": layers, "hidden_size": hidden, "intermediate_size": mlp, "vocab_size": vocabulary}
+    text |= {"num_attention_heads": heads, "num_key_value_heads": 2, "rope_parameters": rope}
+    tower = {"depth": tower_layers, "hidden_size": tower_hidden, "intermediate_size": tower_mlp}
+    # As in the published towers, every eighth layer and the last see the whole image, and the others a window.
+    whole = sorted({*range(7, tower_layers, 8), tower_layers - 1})
+    return text, tower | {"num_heads": tower_heads, "out_hidden_size": hidden, "fullatt_block_indexes": whole}
+
+
+RANDOM_MODELS = {
+    "small Qwen2.5-VL": _qwen(8, 768, 3072, 12, 32_000, 4, 384, 1024, 6),
+    "Qwen2.5-VL-3B's shape": _qwen(36, 2048, 11_008, 16, 151_936, 32, 1280, 3420, 16),
+    "rehearsal": _qwen(2, 64, 128, 2, 640, 1, 64, 64, 2),
+}
+
+
+@dataclass(frozen=True)
+class Work:
+    model: str
+    side: int  # of the square image or frame, in pixels
+    prompts: int
+    tokens: int  # in each completion
+    group: int = 8
+    lora: int = 0
+    train_vision: bool = False
+    kl_coef: float = 0.0
+    frames: int = 0
+    micro_batch_tokens: int = 4096  # mmrl's
+    micro_batch: int = 8  # TRL's, in completions
+
+    def rehearsal(self):
+        return replace(self, model="rehearsal", side=112, prompts=min(2, self.prompts), tokens=4, micro_batch=4)
+
+
+_B = Work("small Qwen2.5-VL", 896, 1, 64, train_vision=True, kl_coef=0.04)
+WORKS = {
+    "A": Work(SMOLVLM, 512, 2, 16, lora=16, micro_batch_tokens=256),
+    "B": _B,
+    "C": replace(_B, side=392, tokens=512, micro_batch_tokens=8192),
+    "D": replace(_B, side=336, frames=16),
+    "3B": Work("Qwen2.5-VL-3B's shape", 840, 8, 100, micro_batch_tokens=7500),
+}
+
+
+def picture(work, seed):
+    """New for each seed, so that no cache helps."""
+    coarse = np.random.default_rng(seed).integers(0, 256, (32, 32, 3), dtype=np.uint8)
+    return Image.fromarray(coarse).resize((work.side, work.side))
+
+
+def model_folder(work, scratch):
+    """Both trainers load the same files."""
+    if work.model not in RANDOM_MODELS:
+        return work.model
+    if not (folder := Path(scratch, work.model)).exists():
+        _save_random_qwen(*RANDOM_MODELS[work.model], folder)
+    return str(folder)
+
+
+def _save_random_qwen(text, tower, folder):
+    import torch
+    import transformers
+
+    from mmrl.models.loading import pick_device, pick_dtype
+    from mmrl.models.qwen2_vl import CONTROL_TOKENS, tiny_processor, tiny_settings
+    from mmrl.models.tiny import tiny_tokenizer
+
+    # The tokenizer fills the whole vocabulary, so that both trainers sample from all of it.
+    numbers = text["vocab_size"] - 256 - len(CONTROL_TOKENS)
+    tokenizer = tiny_tokenizer(transformers.Qwen2Tokenizer, CONTROL_TOKENS, numbers, eos_token="<|im_end|>")
+    processor = tiny_processor(transformers.Qwen2_5_VLProcessor, tokenizer=tokenizer)
+    usual = {"initializer_range": 0.02}
+    settings = tiny_settings(processor, tower | usual | {"tokens_per_second": 2}, **text, **usual)
+    torch.manual_seed(0)
+    with pick_device() as device:
+        architecture = transformers.Qwen2_5_VLConfig(**settings, tie_word_embeddings=True)
+        model = transformers.AutoModelForImageTextToText.from_config(architecture, dtype=pick_dtype("auto", device))
+    model.save_pretrained(folder)
+    processor.save_pretrained(folder)

@@ -1,0 +1,74 @@
+"""A linear layer on oneDNN, for x86 CPUs. torch's own goes to MKL, which is slower on AMD's and for few rows."""
+
+import platform
+from functools import cache
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+_SMALLEST_WEIGHT = 1 << 16  # below this, the call costs more than it saves
+_FEW_ROWS = 64
+
+
+def linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if not has_onednn(weight) or weight.numel() < _SMALLEST_WEIGHT or not rows.numel() or onednn_fault():
+        return F.linear(rows, weight, bias)
+    if torch.is_grad_enabled() and (rows.requires_grad or weight.requires_grad):
+        output: Tensor = _Linear.apply(rows, weight, bias)
+        return output
+    return _product(rows, weight, bias)
+
+
+def has_onednn(weight: Tensor) -> bool:
+    return weight.is_cpu and weight.dtype == torch.float32 and _is_x86()
+
+
+@cache
+def _is_x86() -> bool:
+    return platform.machine() in ("x86_64", "AMD64") and torch.backends.mkldnn.is_available()
+
+
+@cache
+def onednn_fault() -> str | None:
+    """Why oneDNN is not used, if it is not. Its operator is torch's private one, so it is tried first."""
+    generator = torch.Generator().manual_seed(0)
+    weight, bias = torch.randn(96, 80, generator=generator), torch.randn(96, generator=generator)
+    try:
+        for rows in (torch.randn(1, count, 80, generator=generator) for count in (3, 2 * _FEW_ROWS)):
+            if not torch.allclose(_product(rows, weight, bias), F.linear(rows, weight, bias), atol=1e-4):
+                return "it differs from its reference"
+    except (AttributeError, RuntimeError, TypeError) as error:
+        return f"it failed with {type(error).__name__}: {error}"
+    return None
+
+
+def _product(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    multiply = torch.ops.mkldnn._linear_pointwise
+    output: Tensor
+    if rows.numel() > _FEW_ROWS * rows.shape[-1]:
+        output = multiply(rows.contiguous(), weight.contiguous(), bias, "none", [], "")
+        return output
+    # It copies its second operand into blocks, so that should be the small one.
+    columns = rows.flatten(0, -2).T.contiguous()
+    output = multiply(weight.contiguous(), columns.T, None, "none", [], "").T.contiguous()
+    return (output if bias is None else output.add_(bias)).view(*rows.shape[:-1], -1).detach()
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(rows if ctx.needs_input_grad[1] else None, weight)
+        return _product(rows, weight, bias)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (rows, weight), wanted, flat = ctx.saved_tensors, ctx.needs_input_grad, gradient.flatten(0, -2)
+        return (
+            gradient @ weight if wanted[0] else None,
+            flat.T @ rows.flatten(0, -2) if wanted[1] else None,
+            flat.sum(0) if wanted[2] else None,
+        )
