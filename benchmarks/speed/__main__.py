@@ -29,7 +29,7 @@ class Benchmark:
         self._options, self._scratch = options, scratch
 
     def steps(self, name):
-        work, folder, steps = setup = self._setup(name)
+        work, folder, _ = setup = self._setup(name)
         results = {"mmrl": apart("with_mmrl.mmrl_steps", *setup, self._options.trace)}
         rate = apart("measure.matrix_rate")
         if not self._options.alone:

@@ -48,7 +48,7 @@ class Work:
 
 _B = Work("small Qwen2.5-VL", 896, 1, 64, train_vision=True, kl_coef=0.04)
 WORKS = {
-    "A": Work(SMOLVLM, 512, 2, 16, lora=16, micro_batch_tokens=256),
+    "A": Work(SMOLVLM, 512, 2, 16, lora=16),
     "B": _B,
     "C": replace(_B, side=392, tokens=512, micro_batch_tokens=8192),
     "D": replace(_B, side=336, frames=16),
