@@ -28,6 +28,14 @@ class Benchmark:
     def __init__(self, options, scratch):
         self._options, self._scratch = options, scratch
 
+    def part(self, name):
+        if name in ("E", "loss"):
+            self.head(name)
+        elif name in ("A", "B", "C", "3B"):
+            self.steps(name)
+        else:
+            {"D": self.video, "groups": self.groups, "ablations": self.ablations}[name]()
+
     def steps(self, name):
         work, folder, _ = setup = self._setup(name)
         results = {"mmrl": apart("with_mmrl.mmrl_steps", *setup, self._options.trace)}
@@ -109,11 +117,9 @@ def main():
     )
     with tempfile.TemporaryDirectory() as scratch:
         run = Benchmark(options, scratch)
-        special = {"D": run.video, "groups": run.groups, "ablations": run.ablations}
-        for part in options.parts or (
-            CPU_PARTS + GPU_PARTS if options.rehearse else GPU_PARTS if on_gpu else CPU_PARTS
-        ):
-            special[part]() if part in special else (run.head if part in ("E", "loss") else run.steps)(part)
+        usual = CPU_PARTS + GPU_PARTS if options.rehearse else GPU_PARTS if on_gpu else CPU_PARTS
+        for part in options.parts or usual:
+            run.part(part)
 
 
 if __name__ == "__main__":

@@ -61,14 +61,23 @@ def _users_settings(config: Config) -> dict[str, Any]:
         return {}
     with located("distributed.deepspeed"):
         try:
-            given = json.loads(read_text(path), object_pairs_hook=lambda all: {k: v for k, v in all if v != "auto"})
+            given = json.loads(read_text(path), object_pairs_hook=_without_auto)
         except json.JSONDecodeError as error:
             raise UserError(f"{path}, line {error.lineno}: {error.msg}; it should be a DeepSpeed JSON file") from None
         sections = "zero_optimization", "bf16", "fp16"
         if not isinstance(given, dict) or not all(isinstance(given.get(key, {}), dict) for key in sections):
             raise UserError(f'{path} should hold an object, such as {{"zero_optimization": {{"stage": 2}}}}')
         for key, advice in _OURS.items():
-            value = given.pop(key, None)
-            if value.get("params") or value.get("type", "AdamW") != "AdamW" if isinstance(value, dict) else value:
-                raise UserError(f'{path}: remove `{key}`, or make it "auto"; {advice}')
+            if _sets_something(given.pop(key, None)):
+                raise UserError(f"{path}: remove `{key}`; {advice}")
     return given
+
+
+def _sets_something(value: Any) -> bool:
+    if isinstance(value, dict):  # an optimiser or a schedule
+        return bool(value.get("params")) or value.get("type", "AdamW") != "AdamW"
+    return value is not None
+
+
+def _without_auto(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    return {key: value for key, value in pairs if value != "auto"}

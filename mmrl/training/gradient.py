@@ -1,12 +1,11 @@
 """The gradient of one step's GRPO loss."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import torch
-from PIL import Image
 from torch import Tensor
 
 from mmrl.algorithms.losses import ClippedLoss, kl_estimate
@@ -15,9 +14,8 @@ from mmrl.distributed.balance import balanced
 from mmrl.distributed.cluster import Cluster
 from mmrl.models.policy import Policy
 from mmrl.reporting.console import notice
-from mmrl.rollout.sampling import Sampled
-from mmrl.sample import IMAGE_MARKER, Message
-from mmrl.training.packing import Distinct, Piece, Rollout, loss_rows, pack
+from mmrl.training.lockstep import padded
+from mmrl.training.packing import Piece, Rollout, loss_rows, pack
 from mmrl.training.passes import MicroBatch, run_pass
 from mmrl_kernels.softmax import Tokens
 
@@ -43,17 +41,17 @@ class GradientPass:
         rollouts = balanced(self._cluster, rollouts, lambda rollout: _size(self._pack([rollout])))
         while True:
             batches = self._pack(rollouts) or self._probe(rollouts)
+            filled = padded(batches, self._policy, self._cluster) if self._policy.sharding.lockstep else batches
             zero_gradients()
             try:
-                sums, logprobs = self._accumulate(self._padded(batches), total)
+                sums, logprobs = self._accumulate(filled, total)
                 break
             except torch.OutOfMemoryError:
                 if not self._shrink(rollouts, batches):
                     raise
             torch.cuda.empty_cache()
-        return Gradient(
-            self._metrics(self._cluster.gather(sums | {"computed": _size(batches), "separate": separate})), logprobs
-        )
+        counts = {"computed": _size(batches), "separate": separate}
+        return Gradient(self._metrics(self._cluster.gather(sums | counts)), logprobs)
 
     def _accumulate(self, packed: Sequence[Sequence[Piece]], total: int) -> tuple[dict[str, float], Tensor]:
         if not packed:
@@ -102,7 +100,8 @@ class GradientPass:
 
     def _check_gap(self, gap: float) -> None:
         settings = self._config.rollout
-        if gap <= settings.max_logprob_gap / min(1.0, settings.temperature) or gap != gap:  # it scales errors too
+        # A low temperature scales errors too. A gap that is not a number comes with a gradient that is skipped.
+        if gap <= settings.max_logprob_gap / min(1.0, settings.temperature) or math.isnan(gap):
             return
         cause = (
             "vLLM has not got the trainer's weights, or prepares media or positions in another way. Read its warnings "
@@ -130,32 +129,12 @@ class GradientPass:
 
     def _shrink(self, rollouts: Sequence[Rollout], batches: Sequence[Sequence[Piece]]) -> bool:
         """Halves the token budget, unless other ranks are waiting inside this pass or nothing can be split further."""
-        largest = max(_size([batch]) for batch in batches)
+        largest = max((_size([batch]) for batch in batches), default=0)
         if self._policy.sharding.lockstep or len(pack(rollouts, 1, not self._config.algorithm.kl_coef)) <= len(batches):
             return False
         self._budget = max(1, min(self._budget, largest) // 2)
         notice(f"Out of memory; going on with train.micro_batch_tokens={self._budget}.", from_any_rank=True)
         return True
-
-    def _padded(self, batches: list[list[Piece]]) -> list[list[Piece]]:
-        """In lockstep, ranks must run equally many micro-batches, and a trained tower equally often in each."""
-        if not self._policy.sharding.lockstep:
-            return batches
-        by_rank = self._cluster.gather([sum(bool(piece.prompt.media_key) for piece in batch) for batch in batches])
-        padded = []
-        for number in range(max(1, *map(len, by_rank))):
-            media = [own[number] if number < len(own) else 0 for own in by_rank]
-            batch = batches[number] if number < len(batches) else []
-            missing = max(1, *media) - media[self._cluster.rank] if self._config.model.train_vision else not batch
-            padded.append([*batch, *[self._filler] * missing])
-        return padded
-
-    @cached_property
-    def _filler(self) -> Piece:
-        """A small image and one token, of which there are no copies, so that it weighs nothing."""
-        prompt = self._policy.family.encode([Message("user", IMAGE_MARKER)], [Image.new("RGB", (64, 64))], [])
-        sampled = Sampled((int(self._policy.bans.argmin()),), (0.0,), (True,), False)
-        return Piece(prompt, [Distinct(sampled, Counter({0.0: 0}))], last=True)
 
     def _micro_batch(self, pieces: Sequence[Piece]) -> MicroBatch:
         rows, settings = loss_rows(pieces, self._policy.device), self._config.rollout

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 from mmrl.config.loading import ConfigLike, load_config
 from mmrl.data.bad_rows import BadRows
@@ -57,9 +57,8 @@ class Trainer:
             self._learner = Learner(self._actor, stage, history.checkpoint)
         self._feed = TrainingFeed(self._sources, family, config, self._bad_rows, cluster)
         self._collector = Collector(self._actor, self._feed)
-        self._interrupts = Interrupts(
-            cluster, at_once=cluster.size == 1 and not stage and not self._actor.sampler.foreign
-        )
+        is_plain = cluster.size == 1 and not stage and not self._actor.sampler.foreign
+        self._interrupts = Interrupts(cluster, at_once=is_plain)
         self._health, self._progress = Health(), Progress()
         self.metrics, self.steps_done = history.metrics, history.saved_step
         # As of the last whole step.
@@ -153,7 +152,10 @@ class Trainer:
                     self._save()
                 raise
             self._task_states = self._router.states()
-            self._history.amend(metrics) if self.steps_done else self._history.record({"step": 0} | metrics, [])
+            if self.steps_done:
+                self._history.amend(metrics)
+            else:
+                self._history.record({"step": 0} | metrics, [])
             self._progress.update({"step": self.steps_done} | metrics)
         if self.steps_done in self._history.best_steps() or self._is_due(self.config.train.save_every):
             self._save()
@@ -195,7 +197,5 @@ class Trainer:
     def _is_due(self, every: int) -> bool:
         return self.steps_done == self.config.train.steps or (every > 0 and self.steps_done % every == 0)
 
-    @contextmanager
-    def _seeded(self, purpose: str) -> Iterator[None]:
-        with global_generators(derive_seed(self.config.train.seed, purpose, self.steps_done, self._cluster.rank)):
-            yield
+    def _seeded(self, purpose: str) -> AbstractContextManager[None]:
+        return global_generators(derive_seed(self.config.train.seed, purpose, self.steps_done, self._cluster.rank))
