@@ -40,15 +40,15 @@ class Work:
     kl_coef: float = 0.0
     frames: int = 0
     micro_batch_tokens: int = 4096  # mmrl's
-    micro_batch: int = 8  # TRL's, in completions
+    micro_batch: int = 8  # TRL's, in completions. On a CPU it is faster with few
 
     def rehearsal(self):
         return replace(self, model="rehearsal", side=112, prompts=min(2, self.prompts), tokens=4, micro_batch=4)
 
 
-_B = Work("small Qwen2.5-VL", 896, 1, 64, train_vision=True, kl_coef=0.04)
+_B = Work("small Qwen2.5-VL", 896, 1, 64, train_vision=True, kl_coef=0.04, micro_batch=1)
 WORKS = {
-    "A": Work(SMOLVLM, 512, 2, 16, lora=16),
+    "A": Work(SMOLVLM, 512, 2, 16, lora=16, micro_batch=2),
     "B": _B,
     "C": replace(_B, side=392, tokens=512, micro_batch_tokens=8192),
     "D": replace(_B, side=336, frames=16),

@@ -2,7 +2,7 @@
 
 import platform
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -47,14 +47,13 @@ def onednn_fault() -> str | None:
 
 def _product(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     multiply = torch.ops.mkldnn._linear_pointwise
-    output: Tensor
     if rows.numel() > _FEW_ROWS * rows.shape[-1]:
-        output = multiply(rows.contiguous(), weight.contiguous(), bias, "none", [], "")
-        return output
+        return cast(Tensor, multiply(rows.contiguous(), weight.contiguous(), bias, "none", [], ""))
     # It copies its second operand into blocks, so that should be the small one.
     columns = rows.flatten(0, -2).T.contiguous()
-    output = multiply(weight.contiguous(), columns.T, None, "none", [], "").T.contiguous()
-    return (output if bias is None else output.add_(bias)).view(*rows.shape[:-1], -1).detach()
+    output: Tensor = multiply(weight.contiguous(), columns.T, None, "none", [], "").T.contiguous()
+    output = output if bias is None else output.add_(bias)
+    return output.view(*rows.shape[:-1], -1).detach()  # autograd refuses a view that is later changed in place
 
 
 class _Linear(torch.autograd.Function):

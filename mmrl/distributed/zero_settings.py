@@ -28,7 +28,7 @@ def zero_stage(config: Config, processes: int, shares_prompts: bool) -> int:
         worth_it = processes > 1 and not config.model.lora and installed and shares_prompts
         stage = 2 if worth_it or wish.offload_optimizer or wish.deepspeed else 0
     if stage not in (1, 2, 3) and (wish.offload_optimizer or wish.deepspeed):
-        raise UserError(f"distributed: `offload_optimizer` and `deepspeed` need ZeRO stage 1, 2 or 3, not {stage}")
+        raise UserError(f"distributed: `offload_optimizer` and `deepspeed` need ZeRO stage 1, 2 or 3, not {stage!r}")
     if stage and not shares_prompts:
         raise UserError(
             "distributed: ZeRO serves mmrl's own model families only; for this model set distributed.zero=0"

@@ -22,7 +22,7 @@ def speed_up_layers(model: nn.Module, device: torch.device) -> None:
         elif getattr(module, "lora_A", None):
             forward = _adapted
         if forward:
-            module.forward = MethodType(forward, module)  # type: ignore[method-assign]
+            module.forward = MethodType(forward, module)
 
 
 def _linear(module: Any, rows: Tensor) -> Tensor:

@@ -160,7 +160,7 @@ def _captions(clip: Clip) -> str:
 
 
 def _tiny(config_class: Any, processor_class: Any, **parts: Any) -> tuple[Any, Any]:
-    roles = {"bos_token": "<|im_start|>", "eos_token": "<end_of_utterance>", "pad_token": "<|im_end|>"}
+    roles: dict[str, Any] = {"bos_token": "<|im_start|>", "eos_token": "<end_of_utterance>", "pad_token": "<|im_end|>"}
     tokenizer = tiny_tokenizer(transformers.GPT2Tokenizer, _CONTROL_TOKENS, **roles)
     processor = processor_class(tokenizer=tokenizer, image_seq_len=64, chat_template=_CHAT_TEMPLATE, **parts)
     tower = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
