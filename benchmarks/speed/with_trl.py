@@ -6,10 +6,13 @@ from collections import Counter
 
 import datasets
 import peft
+import torch
 import transformers
 import trl
 
 from measure import DTYPE, ON_GPU, now, summary
+from mmrl.models.attention import install_attention
+from mmrl_kernels.selection import select_kernels
 from works import QUESTION, picture
 
 
@@ -47,6 +50,9 @@ class _Clock(transformers.TrainerCallback):
 
 def trl_steps(work, folder, steps):
     model = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=DTYPE)
+    if ON_GPU:  # as flash-attn would, this keeps the tower from looping over its windows in Python
+        install_attention(model, select_kernels(torch.device("cuda"), DTYPE))
+        model.config.text_config._attn_implementation = "sdpa"
     processor = transformers.AutoProcessor.from_pretrained(folder)
     if hasattr(processor.image_processor, "do_image_splitting"):
         processor.image_processor.do_image_splitting = processor.image_processor.do_resize = False
@@ -68,7 +74,6 @@ def trl_steps(work, folder, steps):
             max_completion_length=work.tokens,
             generation_kwargs={"min_new_tokens": work.tokens, "suppress_tokens": list(filter(None, placeholders))},
             beta=work.kl_coef,
-            model_init_kwargs={"dtype": DTYPE},  # for its reference
             gradient_checkpointing=False,
             optim="adamw_torch_fused",
             use_cpu=not ON_GPU,

@@ -52,7 +52,7 @@ WORKS = {
     "B": _B,
     "C": replace(_B, side=392, tokens=512, micro_batch_tokens=8192),
     "D": replace(_B, side=336, frames=16),
-    "3B": Work("Qwen2.5-VL-3B's shape", 840, 8, 100, micro_batch_tokens=7500),
+    "3B": Work("Qwen2.5-VL-3B's shape", 840, 8, 100, micro_batch_tokens=3600),
 }
 
 

@@ -62,11 +62,11 @@ def test_zero_trains_and_resumes(stage, offload):
 
 def test_a_real_lack_of_memory_halves_the_token_budget(capsys):
     long = "rollout={backend: builtin, group_size: 16, max_new_tokens: 256, min_new_tokens: 256}"
-    config = make_config(long, "train.prompts_per_step=16", "train.micro_batch_tokens=100000", "algorithm.kl_coef=0.1")
+    config = make_config(long, "train.prompts_per_step=48", "train.micro_batch_tokens=999999", "algorithm.kl_coef=0.1")
     trainer = mmrl.Trainer(config)
     torch.cuda.empty_cache()
     total = torch.cuda.get_device_properties(0).total_memory
-    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + (500 << 20)) / total)
+    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + (400 << 20)) / total)
     try:
         trainer.step()
     finally:
