@@ -23,7 +23,7 @@ from PIL import Image
 from mmrl import Video
 from mmrl.cli.data import write_recipe
 from mmrl.config.loading import load_config
-from mmrl.config.schema import VideoConfig
+from mmrl.config.model import VideoConfig
 from mmrl.data.bad_rows import BadRows
 from mmrl.data.mixture import Mixture
 from mmrl.data.routing import Router

@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from mmrl.callback import Callback
+from mmrl.config.loading import load_config
 from mmrl.config.schema import Config
 from mmrl.data.files import Row, read_rows, read_text
 from mmrl.errors import UserError
@@ -37,6 +38,7 @@ __all__ = [
     "UserError",
     "Video",
     "evaluate",
+    "load_config",
     "read_rows",
     "read_text",
     "register_recipe",

@@ -1,6 +1,7 @@
 """Errors that the user can mend."""
 
 import difflib
+import importlib.util
 import signal
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -23,6 +24,11 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     if close := difflib.get_close_matches(word.lower(), known, n=1):
         return f"did you mean '{close[0]}'?"
     return f"choose from {', '.join(known)}" if known else "there are none to choose from"
+
+
+def require(package: str, needed_by: str) -> None:
+    if not importlib.util.find_spec(package):
+        raise UserError(f"{needed_by} needs {package}, which is not installed: pip install {package}")
 
 
 @contextmanager

@@ -55,6 +55,11 @@ class Group:
     def rewards(self) -> list[float]:
         return [completion.reward for completion in self.completions]
 
+    def _repr_html_(self) -> str:
+        from mmrl.reporting.notebook import groups_html
+
+        return groups_html([self])
+
 
 def is_right(completion: Completion, group: Group) -> bool:
     return bool(completion.accuracy >= group.context.options.correct_at)

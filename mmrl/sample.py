@@ -40,6 +40,12 @@ class Video:
 
         return duration(self)
 
+    def stills(self, count: int = 8) -> Sequence[tuple[float, Image]]:
+        """Up to `count` small, evenly spaced frames, each with its time. The last few results are cached."""
+        from mmrl.data.clips import stills
+
+        return stills(self, count)
+
     @classmethod
     def from_frames(cls, frames: Iterable[Image], fps: float) -> "Video":
         """Encodes frames of one size, without loss."""
@@ -67,7 +73,7 @@ class Sample:
 
     question: str = ""
     answer: Any = _Unlabelled.UNLABELLED  # None means "no such object"
-    images: Sequence[Any] = field(default_factory=list)
+    images: Sequence[Any] = field(default_factory=list, repr=False)
     videos: Sequence[Video] = field(default_factory=list)
     messages: Sequence[Message] = field(default_factory=list)
     system: str | None = None
@@ -90,6 +96,11 @@ class Sample:
     @property
     def labelled(self) -> bool:
         return self.answer is not _Unlabelled.UNLABELLED
+
+    def _repr_html_(self) -> str:
+        from mmrl.reporting.notebook import sample_html
+
+        return sample_html(self)
 
 
 @dataclass(frozen=True)

@@ -80,8 +80,8 @@ class Task:
         """Figures for a whole evaluation source, beyond the means of accuracy and its parts."""
         return {}
 
-    def draw(self, sample: Sample, answer: str, context: Context) -> Image | None:
-        """A picture of the answer beside the label."""
+    def draw(self, sample: Sample, answer: str, context: Context) -> Image | tuple[str, str] | None:
+        """A picture of the answer beside the label, or those two as texts, which are shown as a diff."""
         return None
 
     def state(self) -> Any:

@@ -9,8 +9,8 @@ from pydantic import BaseModel
 
 from mmrl import Config
 from mmrl.config import algorithm
+from mmrl.config.data import CurriculumConfig
 from mmrl.config.loading import load_config
-from mmrl.config.schema import CurriculumConfig
 from mmrl.registry import RECIPES, TASKS
 
 ROOT = Path(__file__).parent.parent

@@ -15,6 +15,7 @@ COLOURS = {
     "orange": (245, 130, 25),
     "black": (30, 30, 30),
 }
+WHITE = 255, 255, 255
 KINDS = "circle", "square", "triangle"
 _LOOKS = [(kind, colour) for kind in KINDS for colour in COLOURS]
 
@@ -61,8 +62,8 @@ def _apart(first: tuple[int, ...], second: tuple[int, ...], gap: int) -> bool:
     return any(first[axis + 2] + gap <= second[axis] or second[axis + 2] + gap <= first[axis] for axis in (0, 1))
 
 
-def paint(shapes: list[Shape], size: int) -> Image.Image:
-    image = Image.new("RGB", (size, size), "white")
+def paint(shapes: list[Shape], size: int, ground: tuple[int, ...] = WHITE) -> Image.Image:
+    image = Image.new("RGB", (size, size), ground)
     pen = ImageDraw.Draw(image)
     for shape in shapes:
         left, top, right, bottom = shape.box

@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 from pydantic import Field, PositiveInt
 
 from mmrl import Sample
-from mmrl_recipes._scenes import COLOURS, KINDS, Shape, on_grid, paint, png, scatter
+from mmrl_recipes._scenes import COLOURS, KINDS, WHITE, Shape, on_grid, paint, png, scatter
 
 
 def shapes(
@@ -25,7 +25,8 @@ def shapes(
     grid: Annotated[int, Field(ge=2, le=8)] | None = None,
 ) -> Iterator[Sample]:
     """Every number of objects is equally frequent. `blank` keeps the labels and paints nothing, as a control.
-    With `grid`, each shape fills one of grid x grid cells, which makes boxes far easier to learn.
+    With `grid`, each shape fills one of grid x grid cells, which makes boxes far easier to learn. The ground is
+    then tinted at random, since so few arrangements would give the same pictures again and again.
 
     For grounding, `images` spreads the objects over several images and `absent` is the share of phrases that fit
     nothing. For counting, `points` adds each object's centre to the label.
@@ -44,7 +45,9 @@ def shapes(
             problem = _absent(scene, rng) if rng.random() < absent else _grounding(scene[0], homes[0], images)
         else:
             problem = _counting(scene, points) if task == "counting" else _PROBLEMS[task](scene, rng)
-        yield replace(problem, id=f"{seed}-{number}", task=task, images=[png(paint(each, size)) for each in shown])
+        ground = tuple(rng.randint(232, 255) for _ in WHITE) if grid else WHITE
+        pictures = [png(paint(each, size, ground)) for each in shown]
+        yield replace(problem, id=f"{seed}-{number}", task=task, images=pictures)
 
 
 def _counting(scene: list[Shape], points: bool) -> Sample:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from statistics import fmean
 
 from mmrl.algorithms.advantages import mean_accuracy
-from mmrl.config.schema import DataConfig
+from mmrl.config.data import DataConfig
 from mmrl.group import Group
 
 Signals = Sequence[float | None]  # each source's running mean; None until it has been drawn

@@ -25,6 +25,7 @@ from mmrl.reporting.contact_sheet import card, save_sheet
 from mmrl.rollout.backends import pick_backend
 from mmrl.sample import media_of
 from mmrl.scoring.scorer import Scorer
+from mmrl.task import Task
 from mmrl.training.feed import sweep
 from mmrl.training.memory_estimate import estimate_memory
 from mmrl.training.posing import Posed, prompt_limit
@@ -122,9 +123,12 @@ class _Checker:
     def _card(self, title: str, posed: Posed, target: str | None) -> Image.Image:
         sample, pictures = posed.sample, posed.prompt.pictures[:: len(posed.prompt.pictures) // 17 + 1]
         answer = target and extract_answer(target)
-        drawn = self._router.tasks[sample.task].draw(sample, answer, posed.context) if answer else None
-        if drawn is not None:
-            pictures = [drawn.resize(pictures[0].size) if len(pictures) == 1 else drawn]
+        task = self._router.tasks[sample.task]
+        if isinstance(drawn := answer and task.draw(sample, answer, posed.context), Image.Image):
+            if sample.videos or type(task).prepare is not Task.prepare:  # it may show the solution, not the problem
+                pictures = [*pictures, drawn]
+            else:
+                pictures = [drawn.resize(pictures[0].size) if len(pictures) == 1 else drawn]
         sizes = ", ".join(dict.fromkeys(f"{each.width} x {each.height}" for each in posed.prompt.pictures))
         question = sample.messages[-1].content if sample.messages else sample.question
         captions = f"{title}, {sample.id}"[:48], sizes[:48], question and f"Q: {question}", target and f"A: {target}"

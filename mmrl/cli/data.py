@@ -7,8 +7,9 @@ from operator import not_
 from pathlib import Path
 from typing import Any
 
+from mmrl.config.data import RecipeConfig
 from mmrl.config.loading import apply_override, check_tasks, resolve_recipe
-from mmrl.config.schema import RecipeConfig, as_plugin
+from mmrl.config.schema import as_plugin
 from mmrl.data.holdout import held_out
 from mmrl.data.recipes import run_recipe
 from mmrl.data.spool import Spool

@@ -7,10 +7,8 @@ from collections.abc import Iterator
 
 import torch
 
-from mmrl.config.loading import shipped_configs
 from mmrl.distributed.launch import process_count
 from mmrl.models.loading import pick_device, pick_dtype
-from mmrl.registry import RECIPES, TASKS
 from mmrl_kernels.selection import select_kernels
 
 _PACKAGES = "mmrl", "torch", "transformers", "peft", "triton", "flash-attn", "deepspeed", "vllm", "av"
@@ -51,6 +49,3 @@ def diagnose() -> Iterator[tuple[str, str]]:
         yield "processes", f"{processes}, under ZeRO-2, or plain data parallelism with LoRA"
     else:
         yield "processes", f"{processes}, with plain data parallelism, because DeepSpeed is not installed"
-    yield "tasks", ", ".join(TASKS.names())
-    yield "recipes", ", ".join(RECIPES.names())
-    yield "configs", ", ".join(shipped_configs())

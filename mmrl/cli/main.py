@@ -103,6 +103,17 @@ def export(
     export_run(run, output, step, adapter, dtype, force)
 
 
+@app.command()
+def report(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="A run folder, or several to overlay.")],
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="By default in the first RUN.")] = None,
+) -> None:
+    """Write one HTML file with a run's curves and answers. The run may still be going."""
+    from mmrl.reporting.report import write_report
+
+    print(printable(f"Wrote {write_report(runs, output)}."))
+
+
 class Coordinates(StrEnum):
     pixel = "pixel"
     norm1000 = "norm1000"
@@ -137,7 +148,7 @@ def check(
 
 @app.command()
 def data(
-    recipe: Annotated[str, typer.Argument(help="For example coco; `mmrl doctor` lists them.")],
+    recipe: Annotated[str, typer.Argument(help="For example coco; `mmrl list recipes` shows them.")],
     output: Output,
     settings: Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="The recipe's.")] = None,
     holdout: Annotated[float, typer.Option(min=0, max=0.99, help="The share of rows for OUTPUT_eval.")] = 0.0,
@@ -167,6 +178,42 @@ def filter_by_difficulty(
     from mmrl.cli.filter import filter_rows
 
     filter_rows(stages_of(settings)[-1].config, output, (least, most), samples, best, force)
+
+
+@app.command()
+def init(
+    config: Annotated[str, typer.Argument(help="A shipped config; `mmrl list configs` shows them.")] = "quickstart",
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="By default CONFIG.yaml.")] = None,
+    force: Force = False,
+) -> None:
+    """Copy a shipped config to edit, with the JSON Schema that lets an editor check it."""
+    from mmrl.cli.init import copy_config
+
+    file = copy_config(config, output, force)
+    print(printable(f"Wrote {file}. Edit it, and then:\n  mmrl check {file}\n  mmrl train {file}"))
+
+
+@app.command()
+def schema() -> None:
+    """Print the JSON Schema of a config, with the options of the installed tasks and recipes."""
+    from mmrl.config.json_schema import json_schema
+
+    print(json.dumps(json_schema(), indent=1))
+
+
+class Kind(StrEnum):
+    tasks = "tasks"
+    recipes = "recipes"
+    presets = "presets"
+    configs = "configs"
+
+
+@app.command("list")
+def list_what_there_is(kind: Annotated[Kind | None, typer.Argument(help="By default all four.")] = None) -> None:
+    """Show the tasks, recipes, presets and shipped configs."""
+    from mmrl.cli.listing import listing
+
+    print(printable("\n\n".join(map(listing, [kind] if kind else Kind))))
 
 
 @app.command()

@@ -9,8 +9,9 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from mmrl.config.data import SourceConfig
 from mmrl.config.loading import check_tasks, read_values
-from mmrl.config.schema import Config, SourceConfig
+from mmrl.config.schema import Config
 from mmrl.config.stages import stages_of
 from mmrl.config.validation import validate
 from mmrl.data.files import read_rows

@@ -3,21 +3,21 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
-from mmrl.config.validation import Section
+from mmrl.config.validation import SWITCH, ConfigSection, Section
 
 Share = Annotated[float, Field(ge=0, le=1)]
 PositiveShare = Annotated[float, Field(gt=0, le=1)]
-SWITCH = BeforeValidator(lambda given: {} if given is True else None if given is False else given)
 
 
-class OverlongConfig(Section):
-    share: PositiveShare = 0.2  # of rollout.max_new_tokens, over which the penalty grows
+class OverlongConfig(ConfigSection):
+    share: PositiveShare = 0.2
+    """Of `rollout.max_new_tokens`, over which the penalty grows."""
     penalty: PositiveFloat = 1.0
 
 
-class LengthBonusConfig(Section):
+class LengthBonusConfig(ConfigSection):
     bonus: PositiveFloat = 0.2
     min_tokens: PositiveInt = 320
     max_tokens: PositiveInt = 512
@@ -29,13 +29,15 @@ class LengthBonusConfig(Section):
         return self
 
 
-class LengthPenaltyConfig(Section):
-    share: PositiveShare = 0.2  # of the step's groups, from the most accurate down
+class LengthPenaltyConfig(ConfigSection):
+    share: PositiveShare = 0.2
+    """Of the step's groups, from the most accurate down."""
     penalty: PositiveShare = 0.2
 
 
-class RefillConfig(Section):
-    rounds: PositiveInt = 3  # after the first
+class RefillConfig(ConfigSection):
+    rounds: PositiveInt = 3
+    """Batches sampled after the first."""
     min_accuracy: Share = 0.0
     max_accuracy: Share = 1.0
 
@@ -46,15 +48,19 @@ class RefillConfig(Section):
         return self
 
 
-class ReplayConfig(Section):
-    groups: PositiveInt = 4  # added to each step
+class ReplayConfig(ConfigSection):
+    groups: PositiveInt = 4
+    """Added to each step."""
     capacity: PositiveInt = 64
-    max_age: PositiveInt = 8  # steps
+    """Groups kept."""
+    max_age: PositiveInt = 8
+    """In steps."""
 
 
-class TemporalConfig(Section):
+class TemporalConfig(ConfigSection):
     bonus: PositiveFloat = 0.3
-    margin: PositiveFloat = 0.8  # times the accuracy on shuffled frames, which ordered frames must reach
+    margin: PositiveFloat = 0.8
+    """Times the accuracy on shuffled frames, which ordered frames must reach."""
 
 
 # Clips and gates act only once the weights have moved, so the methods that are about them take a second update.
@@ -76,38 +82,62 @@ _ONLY_FOR_LOSS = {"thought_dropout": "sft", "sapo_temperatures": "sapo", "drift_
 _ALSO_FOR_SFT = {"name", "loss", "aggregation", "kl_coef", "entropy_coef", "updates_per_rollout", "thought_dropout"}
 
 
-class AlgorithmConfig(Section):
+class AlgorithmConfig(ConfigSection):
     name: Literal["grpo", "dapo", "dr_grpo", "gspo", "cispo", "sapo", "cpgd", "rloo", "reinforce_pp", "bnpo", "sft"] = (
         "grpo"
     )
+    """A preset, which sets the defaults of the other keys. Those shown are `grpo`'s."""
 
     loss: Literal["clip", "cispo", "sapo", "cpgd", "sft"] = "clip"
+    """The surrogate."""
     ratio: Literal["token", "sequence_mean", "sequence_sum"] = "token"
+    """For each token, or one for the completion."""
     clip_low: Share = 0.2
+    """The ratio's floor is 1 minus this."""
     clip_high: NonNegativeFloat = 0.2
-    sapo_temperatures: tuple[PositiveFloat, PositiveFloat] = (1.0, 1.05)  # for positive and negative advantages
+    """The ratio's ceiling is 1 plus this."""
+    sapo_temperatures: tuple[PositiveFloat, PositiveFloat] = (1.0, 1.05)
+    """For positive advantages, and for the rest."""
     drift_coef: NonNegativeFloat = 0.001
+    """Weight of CPGD's drift term."""
     aggregation: Literal["token", "sequence", "constant"] = "token"
+    """What the loss is a mean over."""
     kl_coef: NonNegativeFloat = 0.0
+    """Weight of the KL term, against the model at the stage's start."""
     entropy_coef: NonNegativeFloat = 0.0
+    """Weight of a bonus for each token's entropy."""
     high_entropy_share: PositiveShare = 1.0
+    """The surrogate counts only on this share of the tokens, those of most entropy."""
     mask_truncated: bool = False
+    """Completions that were cut off carry no loss."""
     updates_per_rollout: PositiveInt = 1
 
     baseline: Literal["group", "leave_one_out", "batch"] = "group"
+    """What is taken from a reward."""
     scale: Literal["group", "batch", "mean", "beta", "none"] = "group"
+    """What that is divided by."""
     difficulty_weights: bool = False
+    """Weigh hard groups more."""
 
     overlong: Annotated[OverlongConfig | None, SWITCH] = None
+    """A penalty near the length limit."""
     length_bonus: Annotated[LengthBonusConfig | None, SWITCH] = None
+    """For right answers within a range of lengths."""
     length_penalty: Annotated[LengthPenaltyConfig | None, SWITCH] = None
+    """For long right answers in easy groups."""
     temporal: Annotated[TemporalConfig | None, SWITCH] = None
+    """A bonus where a video's order helps."""
     majority_vote: bool = False
+    """Score a row without an `answer` against its group's most common one."""
 
     refill: Annotated[RefillConfig | None, SWITCH] = None
+    """Replace flat groups with new ones."""
     replay: Annotated[ReplayConfig | None, SWITCH] = None
+    """Train again on earlier groups."""
     inject_target: bool = False
+    """Add the task's target to a group with no right answer."""
     thought_dropout: Share = 0.0
+    """In `sft`, the chance that a completion's reasoning is emptied."""
 
     _advice = {
         **dict.fromkeys(["beta", "kl"], "did you mean 'kl_coef'?"),

@@ -12,12 +12,13 @@ from typing import Any
 from pydantic import create_model
 
 from mmrl.config.algorithm import without_preset
-from mmrl.config.schema import Config, DataConfig, RecipeConfig, StageConfig
+from mmrl.config.data import DataConfig, RecipeConfig
+from mmrl.config.schema import Config, StageConfig
 from mmrl.config.stages import stages_of
 from mmrl.config.validation import AnchoredPath, Section, anchored, validate, validate_given
 from mmrl.config.yaml_text import parse_yaml
 from mmrl.errors import UserError, located, suggestion
-from mmrl.registry import RECIPES, TASKS, load_plugin
+from mmrl.registry import RECIPES, TASKS, Recipe, load_plugin
 
 ConfigLike = str | os.PathLike[str] | Mapping[str, Any] | Config
 
@@ -28,6 +29,9 @@ def shipped_configs() -> dict[str, Path]:
 
 
 def load_config(given: ConfigLike, overrides: Sequence[str] = ()) -> Config:
+    """Each of `overrides` is as on the command line: "train.steps=10"."""
+    if isinstance(overrides, str | Mapping):
+        raise UserError('overrides are a list of texts, as in ["train.steps=10"]')
     values, file = read_values(given)
     if "algorithm" in values:
         values["algorithm"] = without_preset(values["algorithm"])
@@ -148,15 +152,18 @@ def resolve_recipe(recipe: RecipeConfig, place: str, task: str | None = None) ->
     """
     with located(place):
         function = RECIPES.get(recipe.name)
+    given, settings = dict(recipe.model_extra or {}), recipe_settings(function)
+    if task and "task" in settings.model_fields and "task" not in given:
+        offered = typing.get_args(settings.model_fields["task"].annotation)
+        given |= {"task": task} if task in offered or str in offered else {}
+    return RecipeConfig(name=recipe.name, **dict(validate(settings, given, place)))
+
+
+def recipe_settings(function: Recipe) -> type[Section]:
     hints = typing.get_type_hints(function, include_extras=True)
     paths: dict[Any, Any] = {Path: AnchoredPath, Path | None: AnchoredPath | None}
     fields: dict[str, Any] = {}
     for name, parameter in inspect.signature(function).parameters.items():
         hint = hints.get(name, Any)
         fields[name] = paths.get(hint, hint), ... if parameter.default is parameter.empty else parameter.default
-    given = dict(recipe.model_extra or {})
-    offered = typing.get_args(hints.get("task"))
-    if task and "task" in fields and "task" not in given and (task in offered or str in offered):
-        given["task"] = task
-    settings = validate(create_model("Settings", __base__=Section, **fields), given, place)
-    return RecipeConfig(name=recipe.name, **dict(settings))
+    return create_model("Settings", __base__=Section, **fields)

@@ -28,6 +28,7 @@ def anchored(path: Any) -> Any:
 
 
 AnchoredPath = Annotated[Path, BeforeValidator(anchored)]
+SWITCH = BeforeValidator(lambda given: {} if given is True else None if given is False else given)
 
 
 class Section(BaseModel):
@@ -44,6 +45,10 @@ class Section(BaseModel):
                     advice = cls._advice.get(key) or suggestion(str(key), cls.model_fields)
                     raise PydanticCustomError("unknown_key", "unknown key; {advice}", {"key": key, "advice": advice})
         return values
+
+
+class ConfigSection(Section):
+    model_config = ConfigDict(use_attribute_docstrings=True)
 
 
 def validate(model: type[_Model], values: Any, place: str = "") -> _Model:

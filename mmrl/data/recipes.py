@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
-from mmrl.config.schema import RecipeConfig
+from mmrl.config.data import RecipeConfig
 from mmrl.errors import UserError
 from mmrl.registry import RECIPES
 from mmrl.reporting.console import notice

@@ -8,7 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from mmrl.config.algorithm import AlgorithmConfig
-from mmrl.config.schema import Config, SourceConfig
+from mmrl.config.data import SourceConfig
+from mmrl.config.schema import Config
 from mmrl.data.files import JsonLines, Row, read_rows
 from mmrl.data.holdout import held_out
 from mmrl.data.recipes import run_recipe

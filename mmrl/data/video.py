@@ -11,7 +11,7 @@ import av
 import numpy as np
 from PIL import Image
 
-from mmrl.config.schema import VideoConfig
+from mmrl.config.model import VideoConfig
 from mmrl.errors import UserError
 from mmrl.sample import Video
 

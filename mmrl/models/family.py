@@ -16,7 +16,7 @@ from PIL import Image
 from torch import Tensor, nn
 from transformers.video_utils import VideoMetadata
 
-from mmrl.config.schema import ModelConfig
+from mmrl.config.model import ModelConfig
 from mmrl.data.video import Clip
 from mmrl.errors import UserError
 from mmrl.frame import Frame

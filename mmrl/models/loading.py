@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import transformers
 
-from mmrl.config.schema import ModelConfig
+from mmrl.config.model import ModelConfig
 from mmrl.errors import UserError, located, suggestion
 from mmrl.models.adapters import adapter_base, merged
 from mmrl.models.family import Family, SharingFamily

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from mmrl.config.schema import LoraConfig, ModelConfig
+from mmrl.config.model import LoraConfig, ModelConfig
 from mmrl.errors import UserError, suggestion
 
 

@@ -15,7 +15,13 @@ def printable(text: str) -> str:
 def notice(text: str, from_any_rank: bool = False) -> None:
     """Most notices are the same on all ranks, so only the leader's are shown."""
     if from_any_rank or not _following:
-        print(printable(text), file=sys.stderr, flush=True)
+        print(printable(text), file=sys.stdout if in_a_notebook() else sys.stderr, flush=True)
+
+
+def in_a_notebook() -> bool:
+    """Where standard error looks like a failure, and a cell can show HTML."""
+    ipython = sys.modules.get("IPython")
+    return hasattr(ipython and ipython.get_ipython(), "kernel")
 
 
 def leave_to_the_leader(following: bool) -> None:

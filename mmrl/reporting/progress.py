@@ -1,4 +1,4 @@
-"""Shows reward, speed and time left: as a live bar in a terminal, and as plain lines elsewhere."""
+"""Shows reward, speed and time left: as a live bar in a terminal or a notebook, and as plain lines elsewhere."""
 
 import sys
 from collections import deque
@@ -6,8 +6,12 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
 from statistics import fmean
+from typing import Any
 
 import rich.progress
+
+from mmrl.reporting.console import in_a_notebook
+from mmrl.reporting.html import render
 
 
 class Progress:
@@ -57,8 +61,40 @@ class _Bar(_Lines):
             self._bars.remove_task(bar)
 
 
+class _Cell(_Lines):
+    def __init__(self, done: int, steps: int) -> None:
+        from IPython.display import DisplayHandle
+
+        super().__init__(steps)
+        self._handle: Any = DisplayHandle()
+        self._done = done
+        self._handle.display(self._bar("starting"), raw=True)
+
+    def _show(self, step: int, status: str) -> None:
+        self._done = step
+        self._handle.update(self._bar(status), raw=True)
+
+    @contextmanager
+    def evaluating(self, rows: int) -> Iterator[Callable[[int], None]]:
+        counts: list[int] = []
+
+        def advance(count: int) -> None:
+            counts.append(count)
+            self._show(self._done, f"evaluated {sum(counts)} of {rows} rows")
+
+        advance(0)
+        yield advance
+
+    def _bar(self, status: str) -> dict[str, str]:
+        text = f"step {self._done}/{self._steps}  {status}"
+        return {"text/plain": text, "text/html": render("progress.html", done=self._done, steps=self._steps, text=text)}
+
+
 @contextmanager
 def show_progress(done: int, steps: int, visible: bool = True) -> Iterator[Progress]:
+    if visible and in_a_notebook():
+        yield _Cell(done, steps)
+        return
     if not visible or not sys.stdout.isatty():
         yield _Lines(steps) if visible else Progress()
         return

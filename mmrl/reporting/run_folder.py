@@ -1,4 +1,4 @@
-"""The files that a run leaves: its resolved config, its metrics and its rollouts."""
+"""The files that a run leaves: its resolved config, its metrics, its rollouts and its gallery."""
 
 import json
 import math
@@ -14,10 +14,11 @@ from mmrl.config.schema import Config
 from mmrl.errors import UserError
 from mmrl.group import Group
 from mmrl.reporting.console import notice
+from mmrl.reporting.exhibits import Exhibit
 from mmrl.reporting.run_lock import RunLock
 
 ROLLOUT_FORMAT = 1
-_LOGS = "metrics.jsonl", "rollouts.jsonl"
+METRICS, ROLLOUTS, GALLERY = _LOGS = "metrics.jsonl", "rollouts.jsonl", "gallery.jsonl"
 
 
 class RunFolder:
@@ -47,15 +48,18 @@ class RunFolder:
         file, text = self.path / "config.yaml", yaml.safe_dump(self._config, sort_keys=False)
         if step and file.exists() and file.read_bytes() != text.encode():
             file.rename(self.path / f"config-until-step-{step}.yaml")
-        _replace(file, text.encode())
+        replace_file(file, text.encode())
 
     def record(self, metrics: Mapping[str, float], groups: Sequence[Group]) -> None:
-        _append(self.path / _LOGS[1], ({"step": metrics["step"]} | describe(group) for group in groups))
-        _append(self.path / _LOGS[0], [finite(metrics)])
+        _append(self.path / ROLLOUTS, ({"step": metrics["step"]} | describe(group) for group in groups))
+        _append(self.path / METRICS, [finite(metrics)])
+
+    def show(self, exhibits: Sequence[Exhibit]) -> None:
+        _append(self.path / GALLERY, (each.model_dump() for each in exhibits))
 
     def replace_last(self, metrics: Mapping[str, float]) -> None:
-        earlier = self.logs[0].read_bytes().removesuffix(b"\n").rpartition(b"\n")
-        _replace(self.logs[0], earlier[0] + earlier[1] + json.dumps(finite(metrics)).encode() + b"\n")
+        earlier = (self.path / METRICS).read_bytes().removesuffix(b"\n").rpartition(b"\n")
+        replace_file((self.path / METRICS), earlier[0] + earlier[1] + json.dumps(finite(metrics)).encode() + b"\n")
 
     def save_evaluation(self, step: int, metrics: Mapping[str, float], files: Mapping[str, Sequence[Group]]) -> Path:
         """Each evaluation gets a folder of its own, since it may be of other data."""
@@ -68,7 +72,7 @@ class RunFolder:
 
     def _set_aside(self) -> None:
         """Keeps the logs of an attempt that ended before its first checkpoint."""
-        if not (metrics := self.path / _LOGS[0]).exists() or not metrics.stat().st_size:
+        if not (metrics := self.path / METRICS).exists() or not metrics.stat().st_size:
             return
         folder = _unused(self.path, "attempt")
         for path in filter(Path.exists, (self.path / name for name in ("config.yaml", *_LOGS))):
@@ -77,7 +81,7 @@ class RunFolder:
 
 
 def read_metrics(run: Path, until: int) -> list[dict[str, float]]:
-    return [json.loads(line) for line in _lines_until(run / _LOGS[0], until)]
+    return [json.loads(line) for line in _lines_until(run / METRICS, until)]
 
 
 def describe(group: Group) -> dict[str, Any]:
@@ -107,7 +111,7 @@ def _append(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
         log.writelines(json.dumps(record, default=repr) + "\n" for record in records)
 
 
-def _replace(path: Path, content: bytes) -> None:
+def replace_file(path: Path, content: bytes) -> None:
     """In one go, so that a kill leaves the old content or the new."""
     with (partial := path.with_name(f".{path.name}.partial")).open("wb") as file:
         file.write(content)

@@ -8,7 +8,7 @@ import uuid
 from typing import Any
 from urllib.parse import urlsplit
 
-from mmrl.config.schema import ServerConfig
+from mmrl.config.rollout import ServerConfig
 from mmrl.errors import UserError
 from mmrl.reporting.console import notice
 

@@ -147,8 +147,7 @@ def _import_vllm() -> Any:
         import mmrl.rollout.vllm_loading  # noqa: F401
     except ImportError as error:
         raise UserError(
-            f"vLLM cannot be imported ({error}); pip install -c constraints-vllm.txt '.[vllm]' in mmrl's folder, "
-            "or set rollout.backend=builtin"
+            f"vLLM cannot be imported ({error}); pip install 'vllm>=0.32,<0.36', or set rollout.backend=builtin"
         ) from error
     return vllm
 

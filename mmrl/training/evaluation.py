@@ -1,6 +1,6 @@
 """Evaluation on held-out sources."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
 
@@ -17,6 +17,7 @@ from mmrl.group import Group
 from mmrl.models.loading import load_family
 from mmrl.reporting.console import notice
 from mmrl.reporting.evaluation_metrics import evaluation_metrics, pass_at_k_metrics
+from mmrl.reporting.notebook import Metrics
 from mmrl.reporting.run_folder import RunFolder
 from mmrl.training.actor import Actor
 from mmrl.training.checkpoints import Checkpoint
@@ -52,7 +53,7 @@ def evaluate(config: ConfigLike, pass_at: Sequence[int] = (), samples: int | Non
         metrics |= pass_at_k_metrics(files["samples"], pass_at) if samples else {}
         metrics |= bad_rows.metrics("eval", sources)
         notice(f"Predictions are in {RunFolder(config).save_evaluation(step, metrics, files)}.")
-    return cluster.share(metrics)
+    return Metrics(cluster.share(metrics))
 
 
 def current_actor(config: Config, router: Router, cluster: Cluster) -> tuple[Actor, int]:
@@ -77,12 +78,14 @@ def predict(
     sources: Sequence[Source],
     bad_rows: BadRows,
     after_batch: Callable[[int], None] = lambda _: None,
+    watch: Callable[[Source, Mapping[int, Group]], None] = lambda *_: None,
     samples: int = 0,
 ) -> list[Group]:
-    """All ranks' groups, in the order of the rows."""
+    """All ranks' groups, in the order of the rows. `watch` gets this rank's batches with the media that was shown."""
     groups: list[Group] = []
     for source in sources:
         for batch in predictions(actor, source, bad_rows, samples):
+            watch(source, batch)
             for index, group in batch.items():
                 # Decoded images would fill the memory, so the row's own paths or bytes take their place.
                 group.sample = replace(group.sample, images=source.sample(index).images)

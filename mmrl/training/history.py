@@ -1,4 +1,4 @@
-"""A run's folder as the trainer uses it: its lock, its logs and its checkpoints. The leading rank does the writing."""
+"""A run's folder as the trainer uses it: its lock, logs, report and checkpoints. The leading rank does the writing."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -12,6 +12,10 @@ from mmrl.config.stages import stages_of
 from mmrl.distributed.cluster import Cluster
 from mmrl.errors import UserError, suggestion
 from mmrl.group import Group
+from mmrl.reporting.console import notice
+from mmrl.reporting.exhibits import Exhibit
+from mmrl.reporting.loggers import Loggers
+from mmrl.reporting.report import write_report
 from mmrl.reporting.run_folder import RunFolder, read_metrics
 from mmrl.training.checkpoints import Checkpoint, State, complete, flush_to_disk, prune, save_checkpoint
 
@@ -19,7 +23,7 @@ from mmrl.training.checkpoints import Checkpoint, State, complete, flush_to_disk
 class History:
     def __init__(self, config: Config, cluster: Cluster) -> None:
         self._config, self._cluster, self._folder = config, cluster, RunFolder(config)
-        self.path = self._folder.path
+        self.path, self._loggers = self._folder.path, Loggers(config, cluster.leads)
         with cluster.agreeing():
             self._lock = self._folder.claim() if cluster.leads else None
         with cluster.agreeing():
@@ -66,23 +70,38 @@ class History:
             if self._lock and not self._begun:
                 self._folder.begin(step)
         self._begun = True
+        with self._cluster.agreeing():
+            self._loggers.open(step)
+
+    def pause(self) -> None:
+        self._loggers.close()
 
     def close(self) -> None:
         if self._lock:
+            try:
+                write_report([self.path])
+            except UserError as error:
+                notice(f"Warning: the run is whole, but has no report: {error}")
             self._lock.release()
 
-    def record(self, metrics: dict[str, float], groups: Sequence[Group]) -> None:
+    def record(self, metrics: dict[str, float], groups: Sequence[Group], exhibits: Sequence[Exhibit]) -> None:
         self.metrics.append(metrics)
         with self._writing():
             if self._cluster.leads:
+                self._folder.show(exhibits)
                 self._folder.record(metrics, groups)
+        self._loggers.log(int(metrics["step"]), metrics)
 
-    def amend(self, metrics: dict[str, float]) -> None:
-        """Adds to the last step's."""
+    def record_evaluation(self, step: int, metrics: dict[str, float], exhibits: Sequence[Exhibit]) -> None:
+        """It joins that step's metrics."""
+        if not step:
+            return self.record({"step": 0} | metrics, [], exhibits)
         self.metrics[-1] |= metrics
         with self._writing():
             if self._cluster.leads:
+                self._folder.show(exhibits)
                 self._folder.replace_last(self.metrics[-1])
+        self._loggers.log(step, metrics)
 
     def best_steps(self) -> list[int]:
         """The `keep_best` best, where the earlier of equals is the better."""

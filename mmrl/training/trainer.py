@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from typing import TYPE_CHECKING
 
 from mmrl.callback import Callback
 from mmrl.config.loading import ConfigLike, load_config
@@ -9,7 +10,7 @@ from mmrl.config.stages import stage_of_step, stages_of
 from mmrl.data.routing import Router
 from mmrl.distributed.cluster import Agreed, join
 from mmrl.distributed.zero_settings import zero_stage
-from mmrl.errors import Interrupted, UserError
+from mmrl.errors import Interrupted, UserError, require
 from mmrl.group import Group
 from mmrl.models.family import SharingFamily
 from mmrl.models.loading import load_family
@@ -17,11 +18,13 @@ from mmrl.reporting.console import notice
 from mmrl.reporting.evaluation_metrics import evaluation_metrics
 from mmrl.reporting.health import Health
 from mmrl.reporting.metrics import Stopwatch, training_metrics
+from mmrl.reporting.notebook import Groups, Metrics, run_html
 from mmrl.reporting.progress import Progress, show_progress
 from mmrl.training.actor import Actor
 from mmrl.training.callbacks import Callbacks
 from mmrl.training.checkpoints import State
 from mmrl.training.evaluation import predict
+from mmrl.training.gallery import Gallery
 from mmrl.training.history import History
 from mmrl.training.interrupts import Interrupts
 from mmrl.training.learner import Learner
@@ -29,6 +32,9 @@ from mmrl.training.memory_faults import advising
 from mmrl.training.profiling import profiled
 from mmrl.training.randomness import derive_seed, global_generators
 from mmrl.training.stage_run import StageRun
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 
 def train(config: ConfigLike, callbacks: Iterable[Callback] = ()) -> "Trainer":
@@ -67,6 +73,7 @@ class Trainer:
             cluster, at_once=cluster.size == 1 and not zero and not self._actor.sampler.foreign
         )
         self._health, self._progress = Health(self._run.config), Progress()
+        self._gallery = Gallery(config, self._router.tasks, cluster)
         self._task_states = self._router.states()  # as of the last whole step
         if history.checkpoint:
             state = history.checkpoint.state
@@ -81,13 +88,19 @@ class Trainer:
             notice(f"{path} has all {steps} steps. Raise train.steps to go on, or set another `output`.")
         else:
             notice(self._learner.summary() + f" Resuming after step {self.steps_done}." * bool(self.steps_done))
-            with show_progress(self.steps_done, steps, self._cluster.leads) as self._progress, self._saving_on_stop():
-                self._history.open(self.steps_done)
-                self._catch_up()
-                while self.steps_done < steps:
-                    self.step()
-            self._progress = Progress()
-            notice(f"Done. Metrics, rollouts and checkpoints are in {path}.")
+            try:
+                with (
+                    show_progress(self.steps_done, steps, self._cluster.leads) as self._progress,
+                    self._saving_on_stop(),
+                ):
+                    self._history.open(self.steps_done)
+                    self._catch_up()
+                    while self.steps_done < steps:
+                        self.step()
+            finally:
+                self._progress = Progress()
+                self._history.pause()
+            notice(f"Done. The checkpoints and report.html are in {path}.")
         self._history.close()
         return self
 
@@ -100,27 +113,41 @@ class Trainer:
             trace = self._history.path / f"profile-step-{step}-rank-{self._cluster.rank}.json.gz"
             with profiled(trace if step == self.config.train.profile_step else None):
                 groups, metrics = self._learn(step)
-            self._history.record(metrics, groups)
+            self._history.record(metrics, groups, self._gallery.of_step(step, groups))
             self._progress.update(metrics)
             self._callbacks.tell(lambda each: each.on_step(step, dict(metrics), groups))
             self._evaluate_and_save()
             self._health.watch(metrics, groups)
             self._interrupts.check()
-        return groups
+        return Groups(groups)
 
     def evaluate(self) -> dict[str, float]:
         """The current weights' metrics on the current stage's `data.eval`."""
-        return self._evaluate()[1]
+        return Metrics(self._evaluate()[1])
+
+    def dataframe(self) -> "DataFrame":
+        """`metrics`, with a row for each step."""
+        require("pandas", "Trainer.dataframe")
+        from pandas import DataFrame
+
+        return DataFrame(self.metrics, columns=None if self.metrics else ["step"]).set_index("step")
+
+    def __repr__(self) -> str:
+        return f"<Trainer at step {self.steps_done} of {self._steps} in {self._history.path}>"
+
+    def _repr_html_(self) -> str | None:
+        return run_html(self._history.path) if self.metrics else None
 
     def _evaluate(self) -> tuple[list[Group], dict[str, float]]:
         run = self._run
+        self._gallery.forget()
         with self._progress.evaluating(sum(map(len, run.eval_sources))) as advance, self._seeded("eval"):
 
             def between_batches(rows: int) -> None:
                 advance(rows)
                 self._interrupts.check()
 
-            groups = predict(run.actor, run.eval_sources, run.bad_rows, between_batches)
+            groups = predict(run.actor, run.eval_sources, run.bad_rows, between_batches, self._gallery.watch)
             with self._cluster.agreeing():
                 metrics = evaluation_metrics(groups, self._actor.tasks) if self._cluster.leads else {}
         return groups, self._cluster.share(metrics) | run.bad_rows.metrics("eval", run.eval_sources)
@@ -171,10 +198,7 @@ class Trainer:
                     self._save()
                 raise
             self._task_states = self._router.states()
-            if self.steps_done:
-                self._history.amend(metrics)
-            else:
-                self._history.record({"step": 0} | metrics, [])
+            self._history.record_evaluation(self.steps_done, metrics, self._gallery.of_evaluation(self.steps_done))
             self._progress.update({"step": self.steps_done} | metrics)
             self._callbacks.tell(lambda each: each.on_evaluation(self.steps_done, metrics, groups))
         if self.steps_done in self._history.best_steps() or self._run.is_due(

@@ -64,15 +64,13 @@ def box(sample: Sample, rows: int, columns: int, rng: Random) -> Sample:
 
 def pieces(sample: Sample, rows: int, columns: int, rng: Random) -> Sample:
     """The answer gives, for each original position, which piece goes there: the inverse of `full`."""
-    image, cells = _cells(sample.images[0], rows, columns)
+    cells = cut(sample.images[0], rows, columns)
     origins = rng.sample(range(len(cells)), len(cells))
     question = _listed("Piece", "<image>", len(cells)) + (
         f"These are the shuffled pieces of an image with {rows} rows and {columns} columns. "
         "For each position in turn, row by row, give the number of the piece that goes there."
     )
-    return replace(
-        sample, images=[image.crop(cells[each]) for each in origins], question=question, answer=_inverse(origins)
-    )
+    return replace(sample, images=[cells[each] for each in origins], question=question, answer=inverse(origins))
 
 
 def clips(sample: Sample, count: int, rng: Random) -> Sample:
@@ -85,7 +83,12 @@ def clips(sample: Sample, count: int, rng: Random) -> Sample:
     question = (
         _listed("Clip", "<video>", count) + "These clips of one video are shuffled. Give their numbers in time order."
     )
-    return replace(sample, videos=parts, question=question, answer=_inverse(origins))
+    return replace(sample, videos=parts, question=question, answer=inverse(origins))
+
+
+def cut(image: Image, rows: int, columns: int) -> list[Image]:
+    image, cells = _cells(image, rows, columns)
+    return [image.crop(cell) for cell in cells]
 
 
 def _cells(image: Image, rows: int, columns: int) -> tuple[Image, list[Box]]:
@@ -110,7 +113,7 @@ def _moved(image: Image, boxes: list[Box], origins: list[int]) -> Image:
     return result
 
 
-def _inverse(origins: list[int]) -> list[int]:
+def inverse(origins: list[int]) -> list[int]:
     return [origins.index(position) + 1 for position in range(len(origins))]
 
 

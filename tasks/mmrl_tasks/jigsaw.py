@@ -12,7 +12,7 @@ from mmrl_rewards import Region, box_iou, parse_boxes, parse_choice, parse_permu
 from mmrl_rewards.geometry import above, has_area
 from mmrl_tasks import _puzzles
 from mmrl_tasks._answer_kinds import KINDS, lettered
-from mmrl_tasks._drawing import draw_regions
+from mmrl_tasks._drawing import draw_pieces, draw_regions
 from mmrl_tasks._labels import as_box, frame_of, label_of, part_means, predicted_place, true_place, units, wrong_label
 from mmrl_tasks._overlap import OverlapOptions, current_threshold
 
@@ -91,9 +91,22 @@ class Jigsaw(Task):
         return part_means(groups, "exact") | (part_means(orders, "piece_accuracy") if orders else {})
 
     def draw(self, sample: Sample, answer: str, context: Context) -> Image | None:
-        if _kind(sample, context.options) != "box":
+        kind, options = _kind(sample, context.options), context.options
+        if kind == "box":
+            return draw_regions(sample, context, [Region(as_box(label_of(sample)))], parse_boxes(answer))
+        if kind == "pair" or not (order := parse_permutation(answer, len(true := _order(sample)))):
             return None
-        return draw_regions(sample, context, [Region(as_box(label_of(sample)))], parse_boxes(answer))
+        if sample.videos:
+            pieces, columns = [video.stills(1)[0][1] for video in sample.videos], len(order)
+        elif kind == "full" and sample.images:
+            pieces, columns = _puzzles.cut(sample.images[0], options.rows, options.columns), options.columns
+            order, true = (_puzzles.inverse([place - 1 for place in each]) for each in (order, true))
+        else:
+            pieces, columns = list(sample.images), options.columns
+        if len(pieces) != len(order):  # a puzzle that was made elsewhere, on another grid
+            return None
+        are_right = [one == other for one, other in zip(order, true, strict=True)]
+        return draw_pieces([pieces[number - 1] for number in order], are_right, columns)
 
 
 def _is_made(sample: Sample) -> bool:

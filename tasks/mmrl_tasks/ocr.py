@@ -36,6 +36,9 @@ class Ocr(Task):
         by_word = [(read.split(), true.split()) for read, true in pairs]
         return part_means(groups, "exact") | {"cer": _error_rate(pairs), "wer": _error_rate(by_word)}
 
+    def draw(self, sample: Sample, answer: str, context: Context) -> tuple[str, str]:
+        return _comparable(answer, sample, context)
+
 
 def _comparable(answer: str, sample: Sample, context: Context) -> tuple[str, str]:
     rules = context.options.unicode, context.options.case_sensitive, context.options.whitespace

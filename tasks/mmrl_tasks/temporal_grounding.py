@@ -2,10 +2,13 @@
 
 import json
 
+from PIL.Image import Image
+
 from mmrl import Context, Group, Sample, Score, Task, UserError
 from mmrl_rewards import parse_span, span_iou
 from mmrl_rewards.geometry import above
 from mmrl_rewards.literals import as_numbers
+from mmrl_tasks._drawing import draw_spans
 from mmrl_tasks._labels import label_of, part_means, wrong_label
 from mmrl_tasks._overlap import OverlapOptions, current_threshold, overlap_parts
 
@@ -43,6 +46,9 @@ class TemporalGrounding(Task):
 
     def metrics(self, groups: list[Group]) -> dict[str, float]:
         return part_means(groups, "iou", "r@0.3", "r@0.5", "r@0.7")
+
+    def draw(self, sample: Sample, answer: str, context: Context) -> Image | None:
+        return draw_spans(sample, context, _spans(sample), parse_span(answer)) if sample.videos else None
 
 
 def _as_written(span: tuple[float, ...]) -> tuple[float, ...]:

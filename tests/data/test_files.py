@@ -9,8 +9,8 @@ import pytest
 
 from helpers import noise
 from mmrl import Sample, UserError, Video, read_rows
+from mmrl.config.data import SourceConfig
 from mmrl.config.loading import load_config
-from mmrl.config.schema import SourceConfig
 from mmrl.data import files
 from mmrl.data.images import load_image
 from mmrl.data.routing import Router

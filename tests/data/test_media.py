@@ -12,7 +12,7 @@ from PIL import Image, ImageDraw
 
 from helpers import make_config, noise
 from mmrl import UserError, Video
-from mmrl.config.schema import VideoConfig
+from mmrl.config.model import VideoConfig
 from mmrl.data import video as decoder
 from mmrl.data.clips import read_clip
 from mmrl.data.images import load_image

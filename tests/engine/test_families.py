@@ -9,7 +9,7 @@ from transformers.video_utils import VideoMetadata
 
 from helpers import FAMILIES, make_config, noise
 from mmrl import Context, Message, Sample, UserError, Video
-from mmrl.config.schema import VideoConfig
+from mmrl.config.model import VideoConfig
 from mmrl.data.video import decode_clip, frame_count
 from mmrl.models.loading import load_family
 from mmrl_tasks.grounding import Grounding

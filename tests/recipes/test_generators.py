@@ -3,7 +3,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from mmrl.config.schema import VideoConfig
+from mmrl.config.model import VideoConfig
 from mmrl.data.images import load_image
 from mmrl.data.video import decode_clip
 from mmrl.registry import RECIPES

@@ -8,7 +8,7 @@ from PIL import Image
 
 from helpers import make_config
 from mmrl import Sample, Trainer, Video
-from mmrl.config.schema import VideoConfig
+from mmrl.config.model import VideoConfig
 from mmrl.data.video import decode_clip
 from mmrl_tasks.jigsaw import Jigsaw
 

@@ -1,0 +1,132 @@
+"""A group as the gallery shows it. It holds its own pictures, so showing it needs neither the data nor the task."""
+
+import base64
+import io
+import math
+from collections import Counter
+from typing import Literal
+
+from PIL import Image
+from pydantic import BaseModel
+from rapidfuzz.distance import Levenshtein
+
+from mmrl.data.images import load_image
+from mmrl.group import Completion, Group
+from mmrl.reporting.console import printable
+from mmrl.task import Task
+
+_PIXELS, _LONGEST_SIDE = 320 * 256, 960
+_MOST_MEDIA, _MOST_DRAWINGS = 12, 16
+_LONGEST_TEXT = 2000
+
+
+class Still(BaseModel):
+    picture: str  # WebP in base 64
+    time: float | None = None
+
+
+class Answer(BaseModel):
+    """All of a group's completions that have one text and one reward."""
+
+    text: str
+    count: int
+    reward: float
+    accuracy: float
+    advantage: float
+    parts: dict[str, float]
+    remarks: list[str]
+    picture: str = ""
+    diff: list[tuple[Literal["same", "surplus", "missing"], str]] = []
+
+
+class Exhibit(BaseModel):
+    version: Literal[1] = 1
+    step: int = 0
+    row: int | None = None  # in its evaluation source; None in training
+    source: str
+    task: str
+    id: str
+    prompt: str
+    target: str = ""
+    media: list[list[Still]] = []  # a list for each image and video
+    answers: list[Answer] = []  # the best first
+    fault: str = ""  # why a picture is missing
+
+    @property
+    def reward(self) -> float:
+        return sum(each.reward * each.count for each in self.answers) / (sum(each.count for each in self.answers) or 1)
+
+
+def exhibit(group: Group, task: Task) -> Exhibit:
+    """Never raises for a task's or a file's fault, since a picture must not cost a run."""
+    sample, best_first = group.sample, sorted(group.completions, key=lambda each: -each.reward)
+    counts = Counter((each.text, each.reward) for each in best_first)
+    distinct = {(each.text, each.reward): each for each in best_first}
+    texts = {name: _short(getattr(sample, name)) for name in ("source", "task", "id")}
+    answers = [_answer(each, counts[key]) for key, each in distinct.items()]
+    shown = Exhibit(**texts, prompt=_short(group.prompt), answers=answers)
+    try:
+        shown.media = _media(group)
+        if sample.labelled:
+            shown.target = _short(task.target(sample, group.context))
+        pairs = list(zip(answers, distinct.values(), strict=True))
+        del pairs[_MOST_DRAWINGS // 2 : -_MOST_DRAWINGS // 2]
+        for answer, completion in pairs:
+            _illustrate(answer, task.draw(sample, completion.answer or "", group.context))
+    except Exception as error:
+        if sample.labelled or not isinstance(error, ValueError):  # which is how a task asks for a label
+            shown.fault = _short(f"{type(error).__name__}: {error}")
+    return shown
+
+
+def _answer(completion: Completion, count: int) -> Answer:
+    remarks = {
+        "given": completion.given,
+        "cut off": completion.truncated,
+        "does not parse": not completion.parsed and not completion.error,
+        completion.error or "": bool(completion.error),
+    }
+    return Answer(
+        text=_short(completion.text),
+        count=count,
+        reward=completion.reward,
+        accuracy=completion.accuracy,
+        advantage=completion.advantage,
+        parts={_short(name): value for name, value in completion.parts.items()},
+        remarks=[_short(remark) for remark, holds in remarks.items() if holds],
+    )
+
+
+def _media(group: Group) -> list[list[Still]]:
+    images, videos = group.sample.images, group.sample.videos[:_MOST_MEDIA]
+    media = [[Still(picture=_encoded(load_image(image)))] for image in images[:_MOST_MEDIA]]
+    for video in videos:
+        stills = video.stills(8 if len(videos) == 1 else 2)
+        media.append([Still(picture=_encoded(still), time=time) for time, still in stills])
+    return media
+
+
+def _illustrate(answer: Answer, drawn: Image.Image | tuple[str, str] | None) -> None:
+    if isinstance(drawn, Image.Image):
+        answer.picture = _encoded(load_image(drawn))
+    elif drawn is not None:
+        given, true = map(_short, drawn)
+        for kind, start, end, true_start, true_end in Levenshtein.opcodes(given, true):
+            if kind == "equal":
+                answer.diff.append(("same", given[start:end]))
+                continue
+            answer.diff += [("surplus", given[start:end])] if end > start else []
+            answer.diff += [("missing", true[true_start:true_end])] if true_end > true_start else []
+
+
+def _encoded(image: Image.Image) -> str:
+    scale = min(1.0, math.sqrt(_PIXELS / (image.width * image.height)), _LONGEST_SIDE / max(image.size))
+    file, size = io.BytesIO(), (max(1, round(image.width * scale)), max(1, round(image.height * scale)))
+    image.resize(size, reducing_gap=2).save(file, "WEBP", quality=70, method=2)
+    return base64.b64encode(file.getvalue()).decode()
+
+
+def _short(text: str) -> str:
+    """Without its middle, since the answer comes at the end."""
+    half, excess = _LONGEST_TEXT // 2, len(text) - _LONGEST_TEXT
+    return printable(f"{text[:half]} [... {excess:,} characters ...] {text[-half:]}" if excess > 0 else text)

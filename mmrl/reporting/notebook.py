@@ -1,0 +1,73 @@
+"""How samples, groups, metrics and runs draw themselves in Jupyter."""
+
+import html
+from dataclasses import replace
+from pathlib import Path
+
+from markupsafe import Markup
+from PIL.Image import Image
+
+from mmrl.data.images import load_image
+from mmrl.frame import Frame
+from mmrl.group import Completion, Context, Group
+from mmrl.registry import TASKS
+from mmrl.reporting.exhibits import Exhibit, exhibit
+from mmrl.reporting.html import render
+from mmrl.reporting.report import report_html
+from mmrl.sample import Sample
+from mmrl.task import Task
+from mmrl_rewards import extract_answer
+
+_CELL_BYTES = 7_000_000  # of which the plotting library takes 5
+_MOST_GROUPS = 16
+
+
+class Groups(list[Group]):
+    def _repr_html_(self) -> str:
+        return groups_html(self)
+
+
+class Metrics(dict[str, float]):
+    def _repr_html_(self) -> str:
+        return render("metrics.html", metrics=self)
+
+
+def run_html(folder: Path) -> str:
+    """In a frame of its own, so that the report's scripts and styles stay out of the notebook's."""
+    return render("frame.html", page=Markup(html.escape(report_html([folder], _CELL_BYTES))))
+
+
+def groups_html(groups: list[Group]) -> str:
+    shown = list(map(_exhibit, groups[:_MOST_GROUPS]))
+    return render("cell.html", groups=shown, left_out=len(groups) - len(shown))
+
+
+def sample_html(sample: Sample) -> str:
+    """With its label drawn on, in the image's own pixels, if its task can do that."""
+    task, question = _task(sample), "\n".join(each.content for each in sample.messages) or sample.question
+    question = "\n".join([question, *(f"- {choice}" for choice in sample.choices)])
+    try:
+        sample = replace(sample, images=list(map(load_image, sample.images)))
+        frames = [Frame.of(image.size, image.size) for image in sample.images]
+        frames += [Frame(duration=video.duration()) for video in sample.videos]
+        context = Context(task.Options.model_validate(sample.verifier), frames=frames)
+        label = [Completion("", answer=extract_answer(task.target(sample, context)))] if sample.labelled else []
+    except Exception as error:
+        shown = exhibit(Group(sample, Context(None), [], question), Task())
+        shown.fault = f"{type(error).__name__}: {error}"
+    else:
+        shown = exhibit(Group(sample, context, label, question), task)
+    return render("sample.html", sample=shown)
+
+
+def _exhibit(group: Group) -> Exhibit:
+    task, sample = _task(group.sample), group.sample
+    if not all(isinstance(image, Image) for image in sample.images):  # an evaluation keeps only the row's own files
+        if type(task).prepare is not Task.prepare:
+            return exhibit(replace(group, sample=replace(sample, images=[])), task)
+        group = replace(group, sample=replace(sample, images=list(map(load_image, sample.images))))
+    return exhibit(group, task)
+
+
+def _task(sample: Sample) -> Task:
+    return TASKS.get(sample.task)() if sample.task in TASKS.names() else Task()
