@@ -12,6 +12,7 @@ os.environ |= {
     "DO_NOT_TRACK": "1",
     "VLLM_NO_USAGE_STATS": "1",
     "WANDB_MODE": "offline",
+    "WANDB_ERROR_REPORTING": "false",
 }
 
 with suppress(ImportError):  # the GPU tests run without it

@@ -1,5 +1,6 @@
 """The commands. Each imports what it needs when it runs, so that `--help` is quick."""
 
+import importlib.metadata
 import io
 import json
 import sys
@@ -30,6 +31,19 @@ ConfigArgument = Annotated[str, typer.Argument(help="A YAML file, or a shipped c
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="For example train.steps=10.")]
 Output = Annotated[Path, typer.Option("--output", "-o", help="A .jsonl, .json or .parquet file.")]
 Force = Annotated[bool, typer.Option("--force", help="Replace files that exist.")]
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"mmrl {importlib.metadata.version('mmrl')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", help="Print the version.", callback=_print_version)] = False,
+) -> None:
+    pass
 
 
 @app.command()

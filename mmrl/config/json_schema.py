@@ -36,9 +36,9 @@ def json_schema() -> Schema:
     data["required"], schema["required"] = [], ["model"]  # the stages may have the data
     stage = known["StageConfig"]["properties"]
     stage["tasks"], stage["algorithm"] = top["tasks"], top["algorithm"]
-    for section, keys in STAGE_KEYS.items():
-        whole = known[f"{section.title()}Config"]["properties"]
-        stage[section] |= {"properties": {key: whole[key] for key in keys}, "additionalProperties": False}
+    for name, keys in STAGE_KEYS.items():
+        whole = known[f"{name.title()}Config"]["properties"]
+        stage[name] |= {"properties": {key: whole[key] for key in keys}, "additionalProperties": False}
     for key in top.keys() - {"model"}:
         top[key] = {"description": top[key].get("description", ""), "anyOf": [top[key], _NULL]}
     return {"$schema": "https://json-schema.org/draft/2020-12/schema"} | schema

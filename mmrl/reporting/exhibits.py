@@ -62,9 +62,9 @@ def exhibit(group: Group, task: Task) -> Exhibit:
     sample, best_first = group.sample, sorted(group.completions, key=lambda each: -each.reward)
     counts = Counter((each.text, each.reward) for each in best_first)
     distinct = {(each.text, each.reward): each for each in best_first}
-    texts = {name: _short(getattr(sample, name)) for name in ("source", "task", "id")}
+    source, name, row, prompt = map(_short, (sample.source, sample.task, sample.id, group.prompt))
     answers = [_answer(each, counts[key]) for key, each in distinct.items()]
-    shown = Exhibit(**texts, prompt=_short(group.prompt), answers=answers)
+    shown = Exhibit(source=source, task=name, id=row, prompt=prompt, answers=answers)
     try:
         shown.media = _media(group)
         if sample.labelled:
@@ -111,12 +111,13 @@ def _illustrate(answer: Answer, drawn: Image.Image | tuple[str, str] | None) -> 
         answer.picture = _encoded(load_image(drawn))
     elif drawn is not None:
         given, true = map(_short, drawn)
-        for kind, start, end, true_start, true_end in Levenshtein.opcodes(given, true):
-            if kind == "equal":
-                answer.diff.append(("same", given[start:end]))
+        for edit in Levenshtein.opcodes(given, true):
+            own, wanted = given[edit.src_start : edit.src_end], true[edit.dest_start : edit.dest_end]
+            if edit.tag == "equal":
+                answer.diff.append(("same", own))
                 continue
-            answer.diff += [("surplus", given[start:end])] if end > start else []
-            answer.diff += [("missing", true[true_start:true_end])] if true_end > true_start else []
+            answer.diff += [("surplus", own)] if own else []
+            answer.diff += [("missing", wanted)] if wanted else []
 
 
 def _encoded(image: Image.Image) -> str:

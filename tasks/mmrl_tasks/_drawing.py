@@ -21,10 +21,10 @@ def draw_regions(
         return None
     picture: Image.Image = sample.images[image].copy()
     frame, true = frame_of(context, image), list(true)
-    exact = {tuple(frame.label(each.coordinates)): class_name(each.label or "") for each in true}
+    exact = [(frame.label(each.coordinates), class_name(each.label or "")) for each in true]
     for each in predicted or []:
         is_here = len(sample.images) == 1 or each.image in (None, image)
-        if is_here and exact.get(each.coordinates) not in ("", class_name(each.label or "")):
+        if is_here and not any((list(each.coordinates), name) in exact for name in ("", class_name(each.label or ""))):
             _mark(picture, each._replace(coordinates=tuple(frame.to_original(each.coordinates))), _RED)
     for each in true:
         _mark(picture, each, _GREEN)

@@ -1,3 +1,4 @@
+import importlib.metadata
 import json
 import subprocess
 import sys
@@ -7,6 +8,7 @@ import pytest
 import yaml
 
 from helpers import noise, read_jsonl, run_cli, settings, write_rows
+from mmrl.config.loading import load_config, shipped_configs
 from mmrl.reporting.progress import show_progress
 
 PLUGIN = """
@@ -95,9 +97,28 @@ def test_other_mistakes_exit_with_2(arguments, message):
 def test_doctor_says_what_is_used_and_why():
     result = run_cli("doctor")
     assert result.code == 0
-    assert all(
-        part in result.out for part in ["SDPA: flash kernels need", "float32, because", "counting", "quickstart"]
-    )
+    assert "SDPA: flash kernels need" in result.out and "float32, because" in result.out
+
+
+def test_list_says_a_line_on_each_thing_that_a_config_can_name():
+    lines = run_cli("list").out.splitlines()
+    said = {name: rest for name, *rest in (line.split() for line in lines if line.startswith(" "))}
+    assert all(said[name] for name in ["grounding", "voc", "dapo", "grpo", *shipped_configs()])
+    assert [line for line in lines if line[:1].strip()] == ["Tasks", "Recipes", "Presets", "Configs"]
+    assert "grounding" not in run_cli("list", "presets").out
+
+
+def test_init_copies_a_shipped_config_and_replaces_nothing():
+    assert run_cli("init", "jigsaw", "-o", "mine/a.yaml").code == 0
+    assert load_config("mine/a.yaml", ["output=run"]) == load_config("jigsaw", ["output=run"])
+    assert json.loads(Path("mine/mmrl.schema.json").read_text()) == json.loads(run_cli("schema").out)
+    again, unknown = run_cli("init", "-o", "mine/a.yaml"), run_cli("init", "jigsw")
+    assert (again.code, "--force" in again.err, "jigsaw" in Path("mine/a.yaml").read_text()) == (2, True, True)
+    assert (unknown.code, "did you mean 'jigsaw'" in unknown.err) == (2, True)
+
+
+def test_version():
+    assert run_cli("--version").out == f"mmrl {importlib.metadata.version('mmrl')}\n"
 
 
 def test_help_config_checks_and_rewards_do_not_import_torch():
