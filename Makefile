@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: install demo test test-slow test-gpu lint
+.PHONY: install demo test test-slow test-wheel test-gpu lint docs
 
 install: $(INSTALLED)
 
@@ -27,6 +27,9 @@ test: $(INSTALLED)
 test-slow: $(INSTALLED) .venv-vllm/.installed
 	$(BIN)/pytest -m slow
 
+test-wheel: $(INSTALLED)
+	tests/check-wheel $(BIN)/uv $(BIN)/python .venv-wheel
+
 # Installs and downloads nothing: it uses .venv if there is one, else the Python at hand, on the source tree.
 test-gpu:
 	HF_HUB_OFFLINE=1 PYTHONPATH=.:tasks:rewards:data_recipes:kernels:$$PYTHONPATH \
@@ -37,3 +40,6 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(INSTALLED)
+	$(BIN)/python docs/config_reference.py > docs/config.md

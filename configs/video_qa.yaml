@@ -1,12 +1,13 @@
-# For a laptop's CPU. Says which way a shape moves.
+# For a laptop's CPU. A moving shape changes its colour, and the model says which came first.
 model:
   name: HuggingFaceTB/SmolVLM2-256M-Video-Instruct
   lora: {rank: 16}
-  video: {max_frames: 4, max_pixels: 65536}
+  video: {max_frames: 2, max_pixels: 65536}
 data:
   train:
-    - recipe: {name: moving_shapes, task: video_qa, count: 96, seed: 0}
+    - recipe: {name: moving_shapes, ask: first_colour, count: 120, seed: 0}
   eval:
-    - recipe: {name: moving_shapes, task: video_qa, count: 40, seed: 1}
-rollout: {group_size: 8, max_new_tokens: 6}
-train: {steps: 40, prompts_per_step: 8, learning_rate: 2e-4, schedule: linear, warmup_steps: 3}
+    - recipe: {name: moving_shapes, ask: first_colour, count: 60, seed: 1}
+rollout: {group_size: 16, max_new_tokens: 3}
+algorithm: {scale: mean}
+train: {steps: 30, prompts_per_step: 6, learning_rate: 3e-4, schedule: linear, warmup_steps: 3}

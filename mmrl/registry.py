@@ -30,12 +30,12 @@ class Registry(Generic[_Item]):
 
     def get(self, name: str) -> _Item:
         if name not in self.loaded:
-            if name not in self._installed().names:
+            if name not in (installed := self._installed()).names:
                 raise UserError(
                     f"unknown {self._kind} {name!r}; {suggestion(name, self.names())} "
                     f"(for a {self._kind} of your own, list its file under `plugins`)"
                 )
-            self.loaded[name] = self._installed()[name].load()
+            self.loaded[name] = installed[name].load()
         return self.loaded[name]
 
     def _installed(self) -> importlib.metadata.EntryPoints:

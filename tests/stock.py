@@ -1,6 +1,7 @@
 """The yardstick: one pass of the unmodified transformers model for each completion."""
 
 import copy
+import importlib.metadata
 
 import torch
 
@@ -33,6 +34,12 @@ MEDIA = {
     "video": ("<video>What happens?", [], [clip()]),
     "video and image": ("When in <video> is <image> seen?", [noise(90, 64, 4)], [clip(3.0)]),
 }
+
+
+def comparable_media(family):
+    """Before 5.27, transformers places text after a Qwen video differently, so it is no yardstick there."""
+    version = tuple(map(int, importlib.metadata.version("transformers").split(".")[:2]))
+    return [kind for kind in MEDIA if "video" not in kind or version >= (5, 27) or not family.startswith("qwen2")]
 
 
 def encode(family, kind):

@@ -1,20 +1,30 @@
 """The docs' examples work, and the docs name what exists."""
 
 import inspect
+import json
 import re
+import runpy
 from pathlib import Path
 
+import jsonschema
 import pytest
+import typer
 from pydantic import BaseModel
 
-from mmrl import Config
+import mmrl
+import mmrl.testing
+import mmrl_rewards
+from helpers import run_cli
+from mmrl.cli.main import app
 from mmrl.config import algorithm
 from mmrl.config.data import CurriculumConfig
-from mmrl.config.loading import load_config
+from mmrl.config.loading import load_config, shipped_configs
+from mmrl.config.yaml_text import parse_yaml
 from mmrl.registry import RECIPES, TASKS
 
 ROOT = Path(__file__).parent.parent
-PAGES = {path.stem: path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+FILES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
+PAGES = {path.stem: path.read_text() for path in FILES}
 
 
 def is_section(value):
@@ -25,10 +35,51 @@ def blocks(language):
     return [block for page in PAGES.values() for block in re.findall(rf"```{language}\n(.*?)```", page, re.DOTALL)]
 
 
-@pytest.mark.parametrize("block", blocks("yaml"), ids=lambda block: block[:20])
-def test_configs_load(block):
-    Path("c.yaml").write_text(block)
-    assert load_config("c.yaml").data.train
+@pytest.fixture(scope="module")
+def schema():
+    printed = json.loads(run_cli("schema").out)
+    jsonschema.Draft202012Validator.check_schema(printed)
+    return jsonschema.Draft202012Validator(printed)
+
+
+@pytest.mark.parametrize(
+    "text", [*blocks("yaml"), *(file.read_text() for file in shipped_configs().values())], ids=lambda text: text[:30]
+)
+def test_configs_load_and_fit_the_schema(text, schema):
+    Path("c.yaml").write_text(text)
+    config = load_config("c.yaml")
+    assert config.data.train
+    schema.validate(json.loads(json.dumps(parse_yaml(text))))
+    schema.validate(config.model_dump(mode="json"))  # as a run folder holds it
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        "train: {step: 3}",
+        "rollout: {backend: vlm}",
+        "tasks: {detection: {reward: recall}}",
+        "data: {train: [{recipe: {name: shapes, cuont: 3}}]}",
+        "stages: [{train: {seed: 1}}]",
+    ],
+)
+def test_the_schema_finds_mistakes(mistake, schema):
+    sound = {"model": {"name": "a"}, "data": {"train": "a.jsonl"}}
+    assert schema.is_valid(sound) and not schema.is_valid(sound | parse_yaml(mistake))
+
+
+def test_the_config_reference_is_current():
+    assert PAGES["config"] == runpy.run_path(str(ROOT / "docs/config_reference.py"))["page"](), "run `make docs`"
+
+
+@pytest.mark.parametrize("file", FILES, ids=lambda file: file.stem)
+def test_links_lead_somewhere(file):
+    for path, anchor in re.findall(r"\]\((?!http)([\w./-]*)#?([\w-]*)\)", file.read_text()):
+        target = file.parent / path if path else file
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
 
 
 @pytest.mark.parametrize("block", blocks("python"), ids=lambda block: block[:20])
@@ -48,16 +99,15 @@ def test_every_key_option_and_setting_is_named():
             name: registry.get(name) for name in registry.names() if registry.get(name).__module__.startswith("mmrl_")
         }
 
-    expected = {"config": set(), "tasks": set(), "data": set(), "algorithms": set()}
+    expected = {"tasks": set(), "data": set()}
     sections = [CurriculumConfig, *(each for each in vars(algorithm).values() if is_section(each))]
     expected["algorithms"] = {key for each in sections for key in each.model_fields} - {"name"} | set(algorithm.PRESETS)
-    for name, field in Config.model_fields.items():
-        has_keys = is_section(field.annotation) and name != "algorithm"
-        expected["config"] |= {f"{name}.{key}" for key in field.annotation.model_fields} if has_keys else {name}
+    expected["api"] = {*mmrl.__all__, *mmrl.testing.__all__, *mmrl_rewards.__all__}
+    expected["running"] = {f"mmrl {name}" for name in typer.main.get_command(app).commands}
     for name, task in built_in(TASKS).items():
         expected["tasks"] |= {name, *task.Options.model_fields}
     for name, recipe in built_in(RECIPES).items():
         expected["data"] |= {name, *inspect.signature(recipe).parameters}
     assert [
-        name for page, names in expected.items() for name in names if not re.search(f"`{name}[`:]", PAGES[page])
+        name for page, names in expected.items() for name in names if not re.search(f"`{name}[`:( ]", PAGES[page])
     ] == []

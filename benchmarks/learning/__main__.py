@@ -16,7 +16,7 @@ from pathlib import Path
 import mmrl
 from figures import best_constant, gain_interval
 from mmrl.config.stages import stages_of
-from rows import ROWS, config_of
+from rows import ROWS, config_of, refuse_shared_media
 
 COLUMNS = "Row", "Data", "Metric", "Best constant", "Base", "Cold start", "RL", "RL's gain", "95% interval", "Minutes"
 
@@ -30,6 +30,7 @@ class Evaluations(mmrl.Callback):
 
 
 def run(config, metric):
+    refuse_shared_media(config)
     # A resumed run would have neither its minutes nor its first answers.
     shutil.rmtree(config.output, ignore_errors=True)
     evaluations, start = Evaluations(), time.perf_counter()

@@ -6,9 +6,13 @@ from pathlib import Path
 from typing import Literal
 
 from figures import Metric
-from mmrl import Sample, register_recipe
-from mmrl.config.loading import load_config
+from mmrl import Sample, UserError, load_config, register_recipe
+from mmrl.config.stages import stages_of
+from mmrl.data.holdout import content_digest
+from mmrl.data.routing import Router
+from mmrl.data.source import open_sources
 from mmrl.registry import RECIPES
+from mmrl.sample import media_of
 
 Part = Literal["train", "tune", "report"]
 _TUNING_SEED = 2  # the shipped configs train on 0 and report on 1
@@ -49,6 +53,17 @@ def config_of(name, data, tune, overrides):
         sources = range(len(load_config(name).data.eval))
         own = [f"data.eval.{number}.recipe.seed={_TUNING_SEED}" for number in sources if tune]
     return load_config(name, [*own, *overrides])
+
+
+def refuse_shared_media(config):
+    trained, evaluated = set(), set()
+    for stage in stages_of(config):
+        sides = open_sources(stage.config, Router(stage.config.tasks))
+        for seen, sources in zip((trained, evaluated), sides, strict=True):
+            samples = (source.sample(row) for source in sources for row in range(len(source)))
+            seen.update(content_digest(media) for sample in samples for media in media_of(sample))
+    if shared := trained & evaluated:
+        raise UserError(f"{len(shared)} held-out pictures or clips also occur in training; use other rows")
 
 
 @register_recipe("receipts")

@@ -1,10 +1,7 @@
 """`mmrl check`: every row goes the way that it would in training, up to the model's weights."""
 
-import hashlib
 from collections import defaultdict
 from dataclasses import astuple, dataclass, field
-from functools import lru_cache
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,6 +9,7 @@ from PIL import Image
 
 from mmrl.config.schema import Config
 from mmrl.config.stages import stages_of
+from mmrl.data.holdout import content_digest
 from mmrl.data.routing import Router
 from mmrl.data.source import Source, open_sources
 from mmrl.distributed.launch import process_count
@@ -103,7 +101,7 @@ class _Checker:
                 findings.target_tokens.append(len(self._family.tokenizer.encode(target, add_special_tokens=False)))
             original = source.sample(index)
             for media in media_of(original):
-                self._media[side].setdefault(_digest(media), original.origin)
+                self._media[side].setdefault(content_digest(media), original.origin)
             if index % stride == 0 and index // stride < _CARDS_PER_SOURCE:
                 self._cards.append(self._card(f"{side}: {source.name}", posed, target))
         return findings
@@ -173,19 +171,6 @@ class _Checker:
             )
         for trained, evaluated in shared[:_SHARED_MEDIA_SHOWN]:
             _say(f"  {trained} and {evaluated}")
-
-
-def _digest(media: Any) -> bytes:
-    """By content, so that a copy under another name is found too."""
-    if isinstance(media, Path | str):
-        return _file_digest(Path(media))
-    return hashlib.sha256(media if isinstance(media, bytes) else media.tobytes()).digest()
-
-
-@lru_cache(maxsize=256)
-def _file_digest(path: Path) -> bytes:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").digest()
 
 
 def _say(text: str) -> None:

@@ -28,27 +28,31 @@ def shipped_configs() -> dict[str, Path]:
     return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
 
 
-def load_config(given: ConfigLike, overrides: Sequence[str] = ()) -> Config:
+def load_config(config: ConfigLike, overrides: Sequence[str] = ()) -> Config:
     """Each of `overrides` is as on the command line: "train.steps=10"."""
     if isinstance(overrides, str | Mapping):
         raise UserError('overrides are a list of texts, as in ["train.steps=10"]')
-    values, file = read_values(given)
+    values, file = read_values(config)
     if "algorithm" in values:
         values["algorithm"] = without_preset(values["algorithm"])
     for override in overrides:
         apply_override(values, override)
     try:
-        config = validate(Config, _with_training_data(values))
-        config.output = config.output or anchored(Path("runs", file.stem if file else "run"))
-        if config.train.learning_rate is None:
-            config.train.learning_rate = 2e-5 if config.model.lora else 1e-6
-        if lora := config.model.lora:
-            lora.alpha = lora.alpha or 2.0 * lora.rank
-        _resolve_stages(config)
-        _check_against_plugins(config)
+        return _resolved(values, file.stem if file else "run")
     except UserError as error:
         lines = [f"{file.name}: {line}" if file else line for line in str(error).splitlines()]
         raise UserError("\n".join(lines)) from error.__cause__
+
+
+def _resolved(values: dict[str, Any], name: str) -> Config:
+    config = validate(Config, _with_training_data(values))
+    config.output = config.output or anchored(Path("runs", name))
+    if config.train.learning_rate is None:
+        config.train.learning_rate = 2e-5 if config.model.lora else 1e-6
+    if lora := config.model.lora:
+        lora.alpha = lora.alpha or 2.0 * lora.rank
+    _resolve_stages(config)
+    _check_against_plugins(config)
     return config
 
 

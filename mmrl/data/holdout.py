@@ -3,6 +3,7 @@
 import hashlib
 import io
 from collections.abc import Iterable
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -35,6 +36,19 @@ def held_out(samples: Iterable[Sample | None], share: float, seed: int) -> list[
     # A row's side depends on its own media alone, so sources that share images agree. Neither side is left empty.
     chosen = {distinct[0], *(family for family in distinct[:-1] if int.from_bytes(family) < share * 2**256)}
     return [family in chosen for family in families]
+
+
+def content_digest(media: Any) -> bytes:
+    """Of all its content, for telling whether two sources share it, even under other names."""
+    if isinstance(media, Path | str):
+        return _file_digest(Path(media))
+    return hashlib.sha256(media if isinstance(media, bytes) else media.tobytes()).digest()
+
+
+@lru_cache(maxsize=256)
+def _file_digest(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()
 
 
 def _names(sample: Sample) -> list[bytes]:

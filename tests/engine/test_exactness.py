@@ -10,8 +10,8 @@ from mmrl.training.packing import Rollout, pack
 from mmrl_kernels.reference import relative_error
 from stock import (
     FLAT_GROUP,
-    MEDIA,
     accumulate_gradient,
+    comparable_media,
     encode,
     gradients,
     make_policy,
@@ -59,7 +59,7 @@ def assert_exact(config, policy, rollouts, loss, expected):
 @pytest.mark.parametrize("variant", VARIANTS)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_all_media_in_one_step_under_any_split(family, variant):
-    config, policy, rollouts, *expected = prepare(family, MEDIA, *VARIANTS[variant])
+    config, policy, rollouts, *expected = prepare(family, comparable_media(family), *VARIANTS[variant])
     counts = []
     for config.train.micro_batch_tokens in 100_000, max(len(each.prompt) for each in rollouts) + 10, 1:
         assert_exact(config, policy, rollouts, *expected)
@@ -67,8 +67,7 @@ def test_all_media_in_one_step_under_any_split(family, variant):
     assert 1 == counts[0] < counts[1] < counts[2]
 
 
-@pytest.mark.parametrize("kind", MEDIA)
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(("family", "kind"), [(each, kind) for each in FAMILIES for kind in comparable_media(each)])
 def test_each_kind_of_media_alone(family, kind):
     config, policy, rollouts, loss, expected = prepare(family, [kind], "model.train_vision=true")
     assert_exact(config, policy, rollouts, loss, expected)

@@ -5,7 +5,17 @@ from helpers import FAMILIES, make_config, noise
 from mmrl import Message
 from mmrl.rollout.builtin import BuiltinRollout
 from mmrl.training.packing import Rollout
-from stock import MEDIA, accumulate_gradient, encode, make_policy, nudge, sampling, stock_logprobs, stock_models
+from stock import (
+    MEDIA,
+    accumulate_gradient,
+    comparable_media,
+    encode,
+    make_policy,
+    nudge,
+    sampling,
+    stock_logprobs,
+    stock_models,
+)
 
 
 def generate(policy, prompts, batch_size=256, prefill_tokens=4096, **settings):
@@ -28,7 +38,7 @@ def test_sampler_trainer_and_stock_model_agree(family):
     policy = make_policy(config)
     nudge(policy)
     end_often(policy)
-    prompts = [encode(policy.family, kind) for kind in MEDIA]
+    prompts = [encode(policy.family, kind) for kind in comparable_media(family)]
     groups = generate(policy, prompts, batch_size=12, prefill_tokens=200, longest=20, shortest=2, temperature=0.6)
     lengths = {len(each.ids) for group in groups for each in group}
     assert len(lengths) > 4 and min(lengths) >= 3

@@ -1,7 +1,5 @@
 """Models on a CUDA device, with random weights."""
 
-import importlib.metadata
-import importlib.util
 import math
 
 import pytest
@@ -16,6 +14,7 @@ from mmrl.rollout.builtin import BuiltinRollout
 from stock import (
     MEDIA,
     accumulate_gradient,
+    comparable_media,
     encode,
     gradients,
     make_policy,
@@ -33,12 +32,6 @@ pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(),
 @pytest.fixture(autouse=True)
 def without_tf32(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-
-
-def comparable_media(family):
-    """Before 5.27, transformers places text after a Qwen video differently, so it is no yardstick there."""
-    version = tuple(map(int, importlib.metadata.version("transformers").split(".")[:2]))
-    return [kind for kind in MEDIA if "video" not in kind or version >= (5, 27) or not family.startswith("qwen2")]
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("bfloat16", 5e-2)])

@@ -56,6 +56,19 @@ def test_the_videos_show_what_their_labels_say():
         assert sample.answer == {(0, -1): "left", (0, 1): "right", (-1, 0): "up", (1, 0): "down"}[down, right]
 
 
+def test_the_first_colour_gives_way_to_another():
+    for sample in moving_shapes(ask="first_colour", count=6):
+        frames = decode_clip(sample.videos[0], VideoConfig(max_frames=2)).frames
+        first, last = ({colour for _, colour in frame.getcolors(1 << 16)} for frame in frames)
+        assert COLOURS[sample.answer] in first - last and last & set(COLOURS.values())
+    with pytest.raises(ValueError, match="is for video_qa"):
+        list(moving_shapes(task="jigsaw", ask="first_colour"))
+
+
+def test_scenes_on_a_grid_do_not_repeat():
+    assert len({each.images[0] for each in shapes(count=40, size=32, grid=2, max_objects=1)}) == 40
+
+
 def test_shapes_on_a_grid_fill_a_cell_each():
     scenes = list(RECIPES.get("shapes")(task="detection", count=20, size=240, grid=2, max_objects=4))
     cells = {(left, top, left + 100, top + 100) for left in (10, 130) for top in (10, 130)}

@@ -54,7 +54,8 @@ def test_resuming_is_exact(two, case):
 def test_two_ranks_sample_train_and_evaluate_as_one_process_does(two, stage):
     theirs = Path(two.of("resume", stage)[0]["run"], "unbroken")
     mmrl.train(run_config(0))
-    assert read_jsonl(theirs / "rollouts.jsonl") == read_jsonl("run/rollouts.jsonl")
+    for log in "rollouts.jsonl", "gallery.jsonl":
+        assert read_jsonl(theirs / log) == read_jsonl(f"run/{log}") != []
     for found, expected in zip(timeless(theirs), timeless("run"), strict=True):
         assert {key: found[key] for key in expected} == pytest.approx(expected, rel=1e-3, abs=1e-5)
 

@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 
 from figures import Metric, best_constant, gain_interval
-from mmrl import Completion, Context, Frame, Group, Sample
+from mmrl import Completion, Context, Frame, Group, Sample, UserError
 from mmrl.registry import TASKS
 from mmrl.scoring.scorer import Scorer
-from rows import ACCURACY, ROWS, config_of
+from rows import ACCURACY, ROWS, config_of, refuse_shared_media
 
 
 def answered(task, labels, texts):
@@ -52,6 +52,13 @@ def test_training_tuning_and_reporting_use_different_seeds(name):
     reported, tuned = (config_of(name, None, tune, []).data for tune in (False, True))
     seeds = [{each.recipe.seed for each in sources} for sources in (reported.train, reported.eval, tuned.eval)]
     assert seeds == [{0}, {1}, {2}]
+
+
+def test_held_out_media_may_not_occur_in_training():
+    small = ["data.train.0.recipe.count=5", "data.eval.0.recipe.count=3"]
+    refuse_shared_media(config_of("counting", None, False, small))
+    with pytest.raises(UserError, match="3 held-out pictures"):
+        refuse_shared_media(config_of("counting", None, False, [*small, "data.eval.0.recipe.seed=0"]))
 
 
 def test_a_finished_row_is_kept_until_its_config_changes(monkeypatch, capsys):
