@@ -7,7 +7,7 @@ data:
   train:
     - recipe: {name: shapes, task: grounding, max_objects: 1, grid: 3, count: 90, seed: 0}
   eval:
-    - recipe: {name: shapes, task: grounding, max_objects: 1, grid: 3, count: 80, seed: 1}
+    - recipe: {name: shapes, task: grounding, max_objects: 1, grid: 3, count: 100, seed: 1}
 tasks:
   grounding: {allow_absent: false, instruction: ""}
 rollout: {group_size: 8, max_new_tokens: 24}
@@ -17,6 +17,6 @@ stages:
     train: {steps: 24, prompts_per_step: 8, learning_rate: 1e-3, warmup_steps: 3}
   - name: place  # the loss stays level for some 60 steps before the model starts to look
     algorithm: {name: sft}
-    train: {steps: 88, prompts_per_step: 8, learning_rate: 7e-4, warmup_steps: 8}
+    train: {steps: 72, prompts_per_step: 8, learning_rate: 7e-4, warmup_steps: 8}
   - name: rl
     train: {steps: 40, prompts_per_step: 6, learning_rate: 2e-4, schedule: linear, warmup_steps: 5}

@@ -1,14 +1,20 @@
-# For a laptop's CPU. Says which half of a shuffled picture was on top.
+# For a laptop's CPU. Says whether a picture's top and bottom halves have changed places.
 model:
   name: HuggingFaceTB/SmolVLM-256M-Instruct
   lora: {rank: 16}
-  max_pixels: 65536
+  max_pixels: 262144  # in a smaller tile, this model keeps to one answer
 data:
   train:
-    - recipe: {name: landscapes, count: 160, seed: 0}
+    - recipe: {name: landscapes, count: 90, seed: 0}
   eval:
     - recipe: {name: landscapes, count: 60, seed: 1}
 tasks:
-  jigsaw: {kind: pair, rows: 2, columns: 1}
-rollout: {group_size: 8, max_new_tokens: 6}
-train: {steps: 40, prompts_per_step: 8, learning_rate: 2e-4, schedule: linear, warmup_steps: 3}
+  jigsaw: {rows: 2, columns: 1}
+rollout: {group_size: 16, max_new_tokens: 6}
+stages:
+  - name: form  # so that it writes both orders
+    algorithm: {name: sft}
+    train: {steps: 8, prompts_per_step: 6, learning_rate: 5e-4, warmup_steps: 2}
+  - name: rl
+    algorithm: {scale: mean}
+    train: {steps: 48, prompts_per_step: 8, learning_rate: 3e-4, schedule: linear, warmup_steps: 4}
