@@ -117,7 +117,7 @@ def test_markup_from_models_and_rows_stays_text(opened):
 def test_a_notebooks_views_keep_markup_as_text_and_frame_the_report(opened):
     views = Sample(question=MARKUP, answer=MARKUP, id=MARKUP), Metrics({MARKUP: 1.0})
     report = run_html(write_run("run", [step(1)], [shown(text=MARKUP, step=1)]))
-    Path("cell.html").write_text("".join(each._repr_html_() for each in views) + report)
+    Path("cell.html").write_text("".join(["<meta charset=utf-8>", *(each._repr_html_() for each in views), report]))
     page = opened("cell.html")
     assert (page.locator(".prompt").inner_text(), page.locator("td").first.inner_text()) == (MARKUP, MARKUP)
     assert (page.locator("a, img").count(), page.evaluate("window.ran")) == (0, None)
