@@ -100,8 +100,10 @@ def _answer(completion: Completion, count: int) -> Answer:
 def _media(group: Group) -> list[list[Still]]:
     images, videos = group.sample.images, group.sample.videos[:_MOST_MEDIA]
     media = [[Still(picture=_encoded(load_image(image)))] for image in images[:_MOST_MEDIA]]
+    # No more frames than the model got, or the strip would show what it could not have known.
+    seen = min((len(frame.times) for frame in group.context.frames if frame.times), default=8)
     for video in videos:
-        stills = video.stills(8 if len(videos) == 1 else 2)
+        stills = video.stills(min(seen, 8 if len(videos) == 1 else 2))
         media.append([Still(picture=_encoded(still), time=time) for time, still in stills])
     return media
 

@@ -67,7 +67,7 @@ def pieces(sample: Sample, rows: int, columns: int, rng: Random) -> Sample:
     cells = cut(sample.images[0], rows, columns)
     origins = rng.sample(range(len(cells)), len(cells))
     question = _listed("Piece", "<image>", len(cells)) + (
-        f"These are the shuffled pieces of an image with {rows} rows and {columns} columns. "
+        f"These are the shuffled pieces of an image with {_extent(rows, columns)}. "
         "For each position in turn, row by row, give the number of the piece that goes there."
     )
     return replace(sample, images=[cells[each] for each in origins], question=question, answer=inverse(origins))
@@ -118,9 +118,11 @@ def inverse(origins: list[int]) -> list[int]:
 
 
 def _grid(rows: int, columns: int) -> str:
-    return (
-        f"The image was cut into {rows} rows and {columns} columns and shuffled. Cells are numbered from 1, row by row."
-    )
+    return f"The image was cut into {_extent(rows, columns)} and shuffled. Cells are numbered from 1, row by row."
+
+
+def _extent(rows: int, columns: int) -> str:
+    return f"{rows} row{'s' * (rows > 1)} and {columns} column{'s' * (columns > 1)}"
 
 
 def _listed(noun: str, marker: str, count: int) -> str:
