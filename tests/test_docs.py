@@ -45,7 +45,9 @@ def schema():
 @pytest.mark.parametrize(
     "text", [*blocks("yaml"), *(file.read_text() for file in shipped_configs().values())], ids=lambda text: text[:30]
 )
-def test_configs_load_and_fit_the_schema(text, schema):
+def test_configs_load_and_fit_the_schema(text, schema, monkeypatch):
+    monkeypatch.setattr(TASKS, "loaded", {})
+    Path("colour.py").write_text(next(each for each in blocks("python") if "class Colour" in each))
     Path("c.yaml").write_text(text)
     config = load_config("c.yaml")
     assert config.data.train

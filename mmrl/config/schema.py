@@ -154,7 +154,7 @@ class Config(ConfigSection):
     plugins: list[Annotated[str, BeforeValidator(as_plugin)]] = Field(default_factory=list)
     """Python files or module names."""
     output: AnchoredPath | None = None
-    """The run folder. By default `runs/` and the config's name."""
+    """The run folder. By default `runs/` and the config's name, in the working directory."""
 
     _advice = dict.fromkeys(["report_to", "logger", "loggers", "wandb", "tensorboard"], "set it under 'logging'")
 
