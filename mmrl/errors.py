@@ -26,9 +26,19 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     return f"choose from {', '.join(known)}" if known else "there are none to choose from"
 
 
+def is_installed(package: str) -> bool:
+    """A bare folder of that name, such as the `wandb/` that W&B leaves, can be imported too."""
+    spec = importlib.util.find_spec(package)
+    return bool(spec and spec.origin)
+
+
+def install_command(package: str) -> str:
+    return "pip install " + {"vllm": "'vllm>=0.32,<0.36'"}.get(package, package)
+
+
 def require(package: str, needed_by: str) -> None:
-    if not importlib.util.find_spec(package):
-        raise UserError(f"{needed_by} needs {package}, which is not installed: pip install {package}")
+    if not is_installed(package):
+        raise UserError(f"{needed_by} needs {package}, which is not installed: {install_command(package)}")
 
 
 @contextmanager

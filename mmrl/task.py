@@ -92,6 +92,15 @@ class Task:
         """Takes back what `state` gave, when a run resumes or a step is dropped."""
 
 
+def makes_problems(task: Task) -> bool:
+    """Whether what the model sees, and its label, can differ from the row's."""
+    return type(task).prepare is not Task.prepare
+
+
+def timeout_for(task: Task, sample: Sample, options: Any) -> Any:
+    return task.timeout(sample, options) if callable(task.timeout) else task.timeout
+
+
 def _with_common_options(own: Any) -> type[BaseModel]:
     """Lets `Options` be a plain class, a dataclass or any pydantic model."""
     if issubclass(own, BaseModel):

@@ -98,10 +98,11 @@ def _answer(cell: Any, first: int | None, decimal: str | None) -> Any:
 def _hub_rows(name: str, subset: str | None, split: str) -> Iterator[Row]:
     try:
         import datasets
+        from datasets import load_dataset  # which a mere folder called `datasets` lacks
     except ImportError:
         raise UserError("`dataset` needs the datasets package: pip install datasets") from None
     saved = Path(name, "state.json").is_file() or Path(name, "dataset_dict.json").is_file()
-    data = datasets.load_from_disk(name) if saved else datasets.load_dataset(name, subset, split=split)
+    data = datasets.load_from_disk(name) if saved else load_dataset(name, subset, split=split)
     if isinstance(data, dict) and split not in data:
         raise UserError(f"{name} has no split {split!r}; choose from {', '.join(data)}")
     data = data[split] if isinstance(data, dict) else data

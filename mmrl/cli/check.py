@@ -14,7 +14,7 @@ from mmrl.data.routing import Router
 from mmrl.data.source import Source, open_sources
 from mmrl.distributed.launch import process_count
 from mmrl.distributed.zero_settings import deepspeed_settings, zero_stage
-from mmrl.errors import UserError
+from mmrl.errors import UserError, install_command, is_installed
 from mmrl.group import Completion, Group
 from mmrl.models.family import SharingFamily
 from mmrl.models.loading import load_family
@@ -23,7 +23,7 @@ from mmrl.reporting.contact_sheet import card, save_sheet
 from mmrl.rollout.backends import pick_backend
 from mmrl.sample import media_of
 from mmrl.scoring.scorer import Scorer
-from mmrl.task import Task
+from mmrl.task import makes_problems
 from mmrl.training.feed import sweep
 from mmrl.training.memory_estimate import estimate_memory
 from mmrl.training.posing import Posed, prompt_limit
@@ -122,8 +122,13 @@ class _Checker:
         sample, pictures = posed.sample, posed.prompt.pictures[:: len(posed.prompt.pictures) // 17 + 1]
         answer = target and extract_answer(target)
         task = self._router.tasks[sample.task]
-        if isinstance(drawn := answer and task.draw(sample, answer, posed.context), Image.Image):
-            if sample.videos or type(task).prepare is not Task.prepare:  # it may show the solution, not the problem
+        try:
+            drawn = answer and task.draw(sample, answer, posed.context)
+        except Exception as error:
+            _say(f"warning: {sample.origin} cannot be drawn by task {sample.task} ({type(error).__name__}: {error})")
+            drawn = None
+        if isinstance(drawn, Image.Image):
+            if sample.videos or makes_problems(task):  # it may show the solution, not the problem
                 pictures = [*pictures, drawn]
             else:
                 pictures = [drawn.resize(pictures[0].size) if len(pictures) == 1 else drawn]
@@ -151,6 +156,9 @@ class _Checker:
         if stage:
             deepspeed_settings(config, stage, config.model.dtype != "float32")
         backend = pick_backend(config, self._family, on_a_gpu=True)
+        for package, is_needed in {"deepspeed": stage, "vllm": backend == "vllm"}.items():
+            if is_needed and not is_installed(package):
+                _say(f"warning: training needs {package}, which is not installed here: {install_command(package)}")
         found = estimate_memory(config, self._family, gpus, stage, prompt_tokens, backend)
         peak, *parts = (f"{size / 2**30:.1f}" for size in (found.peak, *astuple(found)))
         setup = f"each of {gpus} GPUs" if gpus > 1 else "one GPU"

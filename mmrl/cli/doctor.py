@@ -1,13 +1,13 @@
 """What this machine will use, and why."""
 
 import importlib.metadata
-import importlib.util
 import platform
 from collections.abc import Iterator
 
 import torch
 
 from mmrl.distributed.launch import process_count
+from mmrl.errors import install_command, is_installed
 from mmrl.models.loading import pick_device, pick_dtype
 from mmrl_kernels.selection import select_kernels
 
@@ -41,11 +41,13 @@ def diagnose() -> Iterator[tuple[str, str]]:
     yield from (("warning", reason) for reason in kernels.fallbacks)
     if device.type != "cuda":
         yield "rollout", "built-in, because vLLM pays only on a GPU"
+    elif is_installed("vllm"):
+        yield "rollout", "vLLM"
     else:
-        yield "rollout", "vLLM" if importlib.util.find_spec("vllm") else "built-in, because vLLM is not installed"
+        yield "rollout", f"built-in, because vLLM is not installed: {install_command('vllm')}"
     if (processes := process_count(None)) == 1:
         yield "processes", "1"
-    elif importlib.util.find_spec("deepspeed"):
+    elif is_installed("deepspeed"):
         yield "processes", f"{processes}, under ZeRO-2, or plain data parallelism with LoRA"
     else:
-        yield "processes", f"{processes}, with plain data parallelism, because DeepSpeed is not installed"
+        yield "processes", f"{processes}, unsharded, because DeepSpeed is not installed: {install_command('deepspeed')}"

@@ -16,9 +16,8 @@ from mmrl.models.loading import load_adapter, load_base, load_family, load_weigh
 from mmrl.models.trainable import choose_trainable
 from mmrl.reporting.console import printable
 from mmrl.reporting.model_card import MARK, model_card
-from mmrl.reporting.run_folder import read_metrics
+from mmrl.reporting.run_folder import ranked_steps, read_metrics
 from mmrl.training.checkpoints import Checkpoint, complete
-from mmrl.training.history import ranked_steps
 
 
 def export_run(run: Path, output: Path, step: str, as_adapter: bool, dtype: str | None, force: bool) -> None:

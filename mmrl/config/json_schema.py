@@ -1,6 +1,7 @@
 """The config's JSON Schema, for editors. It adds to pydantic's the short forms that validators accept."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from operator import attrgetter
 from typing import Any
 
 from pydantic import BaseModel, PydanticUserError
@@ -22,10 +23,10 @@ def json_schema() -> Schema:
         for key, field in section.model_fields.items():
             if SWITCH in field.metadata:
                 known[section.__name__]["properties"][key]["anyOf"].append({"type": "boolean"})
-    tasks = {name: _embedded(task.Options, f"task-{name}", known) for name, task in _loadable(TASKS)}
+    tasks = {name: _embedded(each, f"task-{name}", known) for name, each in _loadable(TASKS, attrgetter("Options"))}
     top["tasks"]["properties"] = {name: options | {"required": []} for name, options in tasks.items()}
     known["RecipeConfig"]["properties"]["name"]["examples"] = RECIPES.names()
-    known["RecipeConfig"]["allOf"] = [_recipe(name, function, known) for name, function in _loadable(RECIPES)]
+    known["RecipeConfig"]["allOf"] = [_recipe(name, each, known) for name, each in _loadable(RECIPES, recipe_settings)]
     source = known["SourceConfig"]["properties"]
     source["recipe"]["anyOf"].append(_TEXT)
     source["task"]["examples"] = TASKS.names()
@@ -44,8 +45,8 @@ def json_schema() -> Schema:
     return {"$schema": "https://json-schema.org/draft/2020-12/schema"} | schema
 
 
-def _recipe(name: str, function: Any, known: Schema) -> Schema:
-    settings = _embedded(recipe_settings(function), f"recipe-{name}", known)
+def _recipe(name: str, model: type[BaseModel], known: Schema) -> Schema:
+    settings = _embedded(model, f"recipe-{name}", known)
     settings["properties"]["name"] = _TEXT
     return {"if": {"properties": {"name": {"const": name}}, "required": ["name"]}, "then": settings}
 
@@ -59,9 +60,9 @@ def _embedded(model: type[BaseModel], prefix: str, known: Schema) -> Schema:
     return schema
 
 
-def _loadable(registry: Registry[Any]) -> Iterator[tuple[str, Any]]:
+def _loadable(registry: Registry[Any], model_of: Callable[[Any], type[BaseModel]]) -> Iterator[tuple[str, Any]]:
     for name in registry.names():
         try:
-            yield name, registry.get(name)
+            yield name, model_of(registry.get(name))
         except Exception as error:
             notice(f"Warning: the schema leaves out {name}, which cannot be loaded ({error}).")

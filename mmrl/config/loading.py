@@ -13,7 +13,7 @@ from pydantic import create_model
 
 from mmrl.config.algorithm import without_preset
 from mmrl.config.data import DataConfig, RecipeConfig
-from mmrl.config.schema import Config, StageConfig
+from mmrl.config.schema import STAGE_KEYS, Config, StageConfig
 from mmrl.config.stages import stages_of
 from mmrl.config.validation import AnchoredPath, Section, anchored, validate, validate_given
 from mmrl.config.yaml_text import parse_yaml
@@ -38,10 +38,20 @@ def load_config(config: ConfigLike, overrides: Sequence[str] = ()) -> Config:
     for override in overrides:
         apply_override(values, override)
     try:
-        return _resolved(values, file.stem if file else "run")
+        resolved = _resolved(values, file.stem if file else "run")
     except UserError as error:
         lines = [f"{file.name}: {line}" if file else line for line in str(error).splitlines()]
         raise UserError("\n".join(lines)) from error.__cause__
+    for override in overrides:
+        _refuse_if_hidden(override, resolved.stages)
+    return resolved
+
+
+def _refuse_if_hidden(override: str, stages: Sequence[StageConfig]) -> None:
+    section, key, *_ = *override.partition("=")[0].split("."), ""
+    if stages and section in (*STAGE_KEYS, "algorithm") and all(key in getattr(each, section) for each in stages):
+        example = f"stages.{len(stages) - 1}.{override}"
+        raise UserError(f"{override} has no effect, since every stage sets its own; name a stage, as in {example}")
 
 
 def _resolved(values: dict[str, Any], name: str) -> Config:

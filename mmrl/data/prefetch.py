@@ -13,7 +13,7 @@ from mmrl.data.images import load_image
 from mmrl.data.routing import Problem
 from mmrl.data.source import Source
 from mmrl.errors import UserError, located
-from mmrl.task import Task
+from mmrl.task import makes_problems
 
 RowKey = tuple[Source, int]
 
@@ -33,7 +33,7 @@ def decode(problem: Problem, config: Config) -> Decoded:
     sample = problem.sample
     with located(sample.origin):
         opened = replace(problem, sample=replace(sample, images=list(map(load_image, sample.images))))
-        if type(problem.task).prepare is not Task.prepare:
+        if makes_problems(problem.task):
             return Decoded(opened, None)
         return Decoded(opened, [read_clip(video, config) for video in sample.videos])
 

@@ -11,7 +11,7 @@ from mmrl.errors import UserError
 from mmrl.group import Context
 from mmrl.registry import TASKS
 from mmrl.sample import Sample
-from mmrl.task import Task
+from mmrl.task import Task, makes_problems
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Router:
         task = self.task(sample.task)
         given = {**self._options.get(sample.task, {}), **source_options, **sample.verifier}
         options = validate(task.Options, given, f"{sample.task} option")
-        makes_labels = type(task).prepare is not Task.prepare
+        makes_labels = makes_problems(task)
         if verifiable := needs_label or sample.labelled or makes_labels:
             check_label(task, sample, Context(options))
         return Problem(replace(sample, verifier=given), task, options, verifiable)

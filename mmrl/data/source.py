@@ -52,7 +52,10 @@ class Source:
         # A file's row overrides its source. A recipe only suggests a task, which a plugin of the user's may replace.
         tasks = (self.config.task, item.task) if self.config.recipe else (item.task, self.config.task)
         return replace(
-            item, id=item.id or str(number), task=tasks[0] or tasks[1] or "", source=item.source or self.name
+            item,
+            id=str(number if item.id in ("", None) else item.id),
+            task=tasks[0] or tasks[1] or "",
+            source=item.source or self.name,
         )
 
     def problem(self, index: int) -> Problem:

@@ -23,7 +23,7 @@ try:
     os.environ.setdefault("DS_ACCELERATOR", "cuda" if torch.cuda.is_available() else "cpu")
     import deepspeed
     from deepspeed import utils as fragments
-except ModuleNotFoundError as missing:
+except ImportError as missing:
     raise UserError(f"distributed: ZeRO needs DeepSpeed ({missing}); pip install deepspeed") from None
 
 _Result = TypeVar("_Result")

@@ -1,12 +1,11 @@
 """Decides whether DeepSpeed is used, and with which settings."""
 
-import importlib.util
 import json
 from typing import Any
 
 from mmrl.config.schema import Config
 from mmrl.data.files import read_text
-from mmrl.errors import UserError, located
+from mmrl.errors import UserError, is_installed, located
 
 _OURS = {
     "optimizer": "mmrl uses AdamW, with train.learning_rate and train.weight_decay",
@@ -20,7 +19,7 @@ _OURS = {
 
 def zero_stage(config: Config, processes: int, shares_prompts: bool) -> int:
     """0 is plain data parallelism, without DeepSpeed."""
-    wish, installed = config.distributed, bool(importlib.util.find_spec("deepspeed"))
+    wish, installed = config.distributed, is_installed("deepspeed")
     stage = _users_settings(config).get("zero_optimization", {}).get("stage", wish.zero)
     if wish.zero != "auto" and stage != wish.zero:
         raise UserError(f"distributed.zero is {wish.zero}, but {wish.deepspeed} has stage {stage}; give only one")

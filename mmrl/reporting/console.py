@@ -1,7 +1,9 @@
 """Messages for the person at the terminal."""
 
+import os
 import re
 import sys
+from typing import TextIO
 
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _following = False
@@ -15,7 +17,16 @@ def printable(text: str) -> str:
 def notice(text: str, from_any_rank: bool = False) -> None:
     """Most notices are the same on all ranks, so only the leader's are shown."""
     if from_any_rank or not _following:
-        print(printable(text), file=sys.stdout if in_a_notebook() else sys.stderr, flush=True)
+        show_line(printable(text), sys.stdout if in_a_notebook() else sys.stderr)
+
+
+def show_line(text: str, stream: TextIO) -> None:
+    """Ctrl-C also ends a `tee` that reads the stream, and the run must still be saved."""
+    try:
+        print(text, file=stream, flush=True)
+    except BrokenPipeError:
+        with open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), stream.fileno())
 
 
 def in_a_notebook() -> bool:

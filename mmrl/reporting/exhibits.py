@@ -13,11 +13,13 @@ from rapidfuzz.distance import Levenshtein
 from mmrl.data.images import load_image
 from mmrl.group import Completion, Group
 from mmrl.reporting.console import printable
-from mmrl.task import Task
+from mmrl.task import Task, timeout_for
+from mmrl.worker import Worker
 
 _PIXELS, _LONGEST_SIDE = 320 * 256, 960
 _MOST_MEDIA, _MOST_DRAWINGS = 12, 16
 _LONGEST_TEXT = 2000
+_WORKER = Worker()
 
 
 class Still(BaseModel):
@@ -62,7 +64,7 @@ def exhibit(group: Group, task: Task) -> Exhibit:
     sample, best_first = group.sample, sorted(group.completions, key=lambda each: -each.reward)
     counts = Counter((each.text, each.reward) for each in best_first)
     distinct = {(each.text, each.reward): each for each in best_first}
-    source, name, row, prompt = map(_short, (sample.source, sample.task, sample.id, group.prompt))
+    source, name, row, prompt = map(_short, (str(sample.source), sample.task, str(sample.id), group.prompt))
     answers = [_answer(each, counts[key]) for key, each in distinct.items()]
     shown = Exhibit(source=source, task=name, id=row, prompt=prompt, answers=answers)
     try:
@@ -72,11 +74,19 @@ def exhibit(group: Group, task: Task) -> Exhibit:
         pairs = list(zip(answers, distinct.values(), strict=True))
         del pairs[_MOST_DRAWINGS // 2 : -_MOST_DRAWINGS // 2]
         for answer, completion in pairs:
-            _illustrate(answer, task.draw(sample, completion.answer or "", group.context))
+            _illustrate(answer, _drawn(task, group, completion.answer or ""))
     except Exception as error:
         if sample.labelled or not isinstance(error, ValueError):  # which is how a task asks for a label
             shown.fault = _short(f"{type(error).__name__}: {error}")
     return shown
+
+
+def _drawn(task: Task, group: Group, answer: str) -> Image.Image | tuple[str, str] | None:
+    """An answer that can hang the verifier can hang `draw` too."""
+    timeout = timeout_for(task, group.sample, group.context.options)
+    if timeout is None or type(task).draw is Task.draw:
+        return task.draw(group.sample, answer, group.context)
+    return _WORKER.call(timeout, task.draw, group.sample, answer, group.context)
 
 
 def _answer(completion: Completion, count: int) -> Answer:

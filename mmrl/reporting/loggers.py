@@ -1,7 +1,6 @@
 """Copies the metrics to TensorBoard and to Weights & Biases. `metrics.jsonl` stays the record."""
 
 import math
-import shutil
 import uuid
 from collections.abc import Mapping
 from pathlib import Path
@@ -22,8 +21,6 @@ class _TensorBoard:
     def __init__(self, folder: Path, step: int) -> None:
         from torch.utils.tensorboard.writer import SummaryWriter
 
-        if not step:  # an earlier attempt's metrics have been set aside
-            shutil.rmtree(folder, ignore_errors=True)
         # `purge_step` hides the steps past the checkpoint, which will be run again.
         self._writer = SummaryWriter(str(folder), purge_step=step + 1 if step else None)
 
@@ -37,10 +34,10 @@ class _TensorBoard:
 
 
 class _Wandb:
-    def __init__(self, config: Config, settings: WandbConfig, run: Path, step: int) -> None:
+    def __init__(self, config: Config, settings: WandbConfig, run: Path) -> None:
         import wandb
 
-        if not (file := run / "wandb-id").exists() or not step:
+        if not (file := run / "wandb-id").exists():
             file.write_text(uuid.uuid4().hex[:16])
         self._run: Any = wandb.init(
             project=settings.project,
@@ -86,7 +83,7 @@ class Loggers:
             if settings.tensorboard:
                 self._open["tensorboard"] = _TensorBoard(self._path / "tensorboard", step)
             if settings.wandb:
-                self._open["wandb"] = _Wandb(self._config, settings.wandb, self._path, step)
+                self._open["wandb"] = _Wandb(self._config, settings.wandb, self._path)
         except Exception as error:
             self.close()
             advice = "; for W&B, run `wandb login` or set WANDB_MODE=offline" * bool(settings.wandb)

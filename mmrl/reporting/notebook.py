@@ -15,14 +15,14 @@ from mmrl.reporting.exhibits import Exhibit, exhibit
 from mmrl.reporting.html import render
 from mmrl.reporting.report import report_html
 from mmrl.sample import Sample
-from mmrl.task import Task
+from mmrl.task import Task, makes_problems
 from mmrl_rewards import extract_answer
 
 _CELL_BYTES = 7_000_000  # of which the plotting library takes 5
 _MOST_GROUPS = 16
 
 
-class Groups(list[Group]):
+class DrawnGroups(list[Group]):
     def _repr_html_(self) -> str:
         return groups_html(self)
 
@@ -63,7 +63,7 @@ def sample_html(sample: Sample) -> str:
 def _exhibit(group: Group) -> Exhibit:
     task, sample = _task(group.sample), group.sample
     if not all(isinstance(image, Image) for image in sample.images):  # an evaluation keeps only the row's own files
-        if type(task).prepare is not Task.prepare:
+        if makes_problems(task):
             return exhibit(replace(group, sample=replace(sample, images=[])), task)
         group = replace(group, sample=replace(sample, images=list(map(load_image, sample.images))))
     return exhibit(group, task)

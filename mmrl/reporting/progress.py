@@ -10,7 +10,7 @@ from typing import Any
 
 import rich.progress
 
-from mmrl.reporting.console import in_a_notebook
+from mmrl.reporting.console import in_a_notebook, show_line
 from mmrl.reporting.html import render
 
 
@@ -38,10 +38,10 @@ class _Lines(Progress):
             figure = "reward" if "flat_groups" in metrics else "loss"  # a given completion's reward never moves
             self._show(step, f"{figure} {metrics[figure]:.3f}  {metrics['time/step']:.1f} s/step  {left} left")
         if "eval/accuracy" in metrics:
-            print(f"step {step}/{self._steps}  eval accuracy {metrics['eval/accuracy']:.3f}", flush=True)
+            show_line(f"step {step}/{self._steps}  eval accuracy {metrics['eval/accuracy']:.3f}", sys.stdout)
 
     def _show(self, step: int, status: str) -> None:
-        print(f"step {step}/{self._steps}  {status}", flush=True)
+        show_line(f"step {step}/{self._steps}  {status}", sys.stdout)
 
 
 class _Bar(_Lines):

@@ -3,18 +3,19 @@
 import json
 import math
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import count, takewhile
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from mmrl.config.schema import Config
-from mmrl.errors import UserError
+from mmrl.errors import UserError, suggestion
 from mmrl.group import Group
 from mmrl.reporting.console import notice
 from mmrl.reporting.exhibits import Exhibit
+from mmrl.reporting.logs import lines_until
 from mmrl.reporting.run_lock import RunLock
 
 ROLLOUT_FORMAT = 1
@@ -42,9 +43,8 @@ class RunFolder:
         """Cuts the logs back to a checkpoint's step, or starts them anew at step 0."""
         if not step:
             self._set_aside()
-        for name in _LOGS:
-            with (self.path / name).open("ab") as log:
-                log.truncate(sum(map(len, _lines_until(self.path / name, step))))
+        for log in self.logs:
+            _cut_back(log, step)
         file, text = self.path / "config.yaml", yaml.safe_dump(self._config, sort_keys=False)
         if step and file.exists() and file.read_bytes() != text.encode():
             file.rename(self.path / f"config-until-step-{step}.yaml")
@@ -75,13 +75,27 @@ class RunFolder:
         if not (metrics := self.path / METRICS).exists() or not metrics.stat().st_size:
             return
         folder = _unused(self.path, "attempt")
-        for path in filter(Path.exists, (self.path / name for name in ("config.yaml", *_LOGS))):
+        for path in filter(
+            Path.exists, (self.path / name for name in ("config.yaml", "tensorboard", "wandb-id", *_LOGS))
+        ):
             path.rename(folder / path.name)
         notice(f"{self.path} has no checkpoint, so the run starts again. Its earlier logs are in {folder.name}/.")
 
 
 def read_metrics(run: Path, until: int) -> list[dict[str, float]]:
-    return [json.loads(line) for line in _lines_until(run / METRICS, until)]
+    steps = (line.record for line in lines_until(run / METRICS, until))
+    return [{key: math.nan if value is None else value for key, value in each.items()} for each in steps]
+
+
+def ranked_steps(metrics: Sequence[dict[str, float]], metric: str) -> list[int]:
+    name, sign = metric.removeprefix("-"), 1 if metric.startswith("-") else -1
+    known = {key for step in metrics for key in step}
+    # An evaluation's figures are all there once it has run, and the others after the first step.
+    if name not in known and ("eval/accuracy" if name.startswith("eval/") else "reward") in known:
+        raise UserError(f"train.best_metric: the run logs no {name!r}; {suggestion(name, known)}")
+    values = {int(each["step"]): each.get(name, math.nan) for each in metrics if each["step"]}
+    scores = {step: sign * value for step, value in values.items() if math.isfinite(value)}
+    return sorted(scores, key=scores.__getitem__)
 
 
 def describe(group: Group) -> dict[str, Any]:
@@ -126,8 +140,10 @@ def _unused(parent: Path, stem: str) -> Path:
     return folder
 
 
-def _lines_until(path: Path, step: int) -> Iterator[bytes]:
-    """A line without its end was cut off by a crash."""
-    if path.exists():
-        with path.open("rb") as log:
-            yield from takewhile(lambda line: line.endswith(b"\n") and json.loads(line)["step"] <= step, log)
+def _cut_back(path: Path, step: int) -> None:
+    end = max((line.end for line in lines_until(path, step)), default=0)
+    with path.open("a+b") as log:
+        log.truncate(end)
+        log.seek(max(0, end - 1))
+        if log.read() not in (b"", b"\n"):
+            log.write(b"\n")

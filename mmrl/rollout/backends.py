@@ -1,10 +1,8 @@
 """Picks the sampler."""
 
-import importlib.util
-
 from mmrl.config.schema import Config
 from mmrl.distributed.cluster import Cluster
-from mmrl.errors import UserError
+from mmrl.errors import UserError, is_installed
 from mmrl.models.family import Family
 from mmrl.models.policy import Policy
 from mmrl.reporting.console import notice
@@ -18,7 +16,7 @@ from mmrl.rollout.sampling import Sampler
 def pick_backend(config: Config, family: Family, on_a_gpu: bool) -> str:
     if config.rollout.backend != "auto":
         return config.rollout.backend
-    if not on_a_gpu or not importlib.util.find_spec("vllm"):
+    if not on_a_gpu or not is_installed("vllm"):
         return "builtin"
     try:
         family.check_for_vllm()

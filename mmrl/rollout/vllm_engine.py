@@ -16,7 +16,7 @@ from torch import Tensor
 from mmrl.config.schema import Config
 from mmrl.config.stages import stages_of
 from mmrl.distributed.cluster import Cluster, require_process_group
-from mmrl.errors import UserError
+from mmrl.errors import UserError, install_command
 from mmrl.models.adapters import untie
 from mmrl.models.family import Family
 from mmrl.models.loading import pick_device, pick_dtype
@@ -147,7 +147,7 @@ def _import_vllm() -> Any:
         import mmrl.rollout.vllm_loading  # noqa: F401
     except ImportError as error:
         raise UserError(
-            f"vLLM cannot be imported ({error}); pip install 'vllm>=0.32,<0.36', or set rollout.backend=builtin"
+            f"vLLM cannot be imported ({error}); {install_command('vllm')}, or set rollout.backend=builtin"
         ) from error
     return vllm
 

@@ -13,7 +13,7 @@ from typing import Any
 from mmrl.errors import UserError
 from mmrl.group import Completion, Group, Score
 from mmrl.reporting.console import notice
-from mmrl.task import Task
+from mmrl.task import Task, timeout_for
 from mmrl.worker import Worker
 from mmrl_rewards import extract_answer, has_thinking_format
 
@@ -64,7 +64,7 @@ class Scorer:
         if completion.answer is None:
             return Score(0.0, parsed=False)
         task, context = self._tasks[group.sample.task], replace(group.context, completion=completion)
-        timeout = task.timeout(group.sample, context.options) if callable(task.timeout) else task.timeout
+        timeout = timeout_for(task, group.sample, context.options)
         try:
             if timeout is None:
                 return task.verify(completion.answer, group.sample, context)

@@ -9,6 +9,7 @@ from mmrl.config.schema import Config
 from mmrl.config.stages import stages_of
 from mmrl.data.routing import Router
 from mmrl.distributed.cluster import Cluster
+from mmrl.errors import require
 from mmrl.group import Completion, Group
 from mmrl.models.family import Family
 from mmrl.models.loading import pick_device
@@ -30,6 +31,10 @@ class Actor:
         for each in stages_of(config):
             prompt_limit(family, each.config)
         backend = pick_backend(config, family, pick_device().type == "cuda")
+        if zero:
+            require("deepspeed", "distributed: ZeRO")
+        if backend == "vllm":
+            require("vllm", "rollout.backend=vllm")
         # ZeRO-3 moves only each rank's share to its GPU, and vLLM alone needs no second copy there.
         self.policy = Policy(family, config, on_device=zero != 3 and (zero is not None or backend == "builtin"))
         self.scorer = Scorer(router.tasks)

@@ -1,6 +1,5 @@
 """A run's folder as the trainer uses it: its lock, logs, report and checkpoints. The leading rank does the writing."""
 
-import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,13 +9,13 @@ from torch import Tensor
 from mmrl.config.schema import Config
 from mmrl.config.stages import stages_of
 from mmrl.distributed.cluster import Cluster
-from mmrl.errors import UserError, suggestion
+from mmrl.errors import UserError
 from mmrl.group import Group
 from mmrl.reporting.console import notice
 from mmrl.reporting.exhibits import Exhibit
 from mmrl.reporting.loggers import Loggers
 from mmrl.reporting.report import write_report
-from mmrl.reporting.run_folder import RunFolder, read_metrics
+from mmrl.reporting.run_folder import RunFolder, ranked_steps, read_metrics
 from mmrl.training.checkpoints import Checkpoint, State, complete, flush_to_disk, prune, save_checkpoint
 
 
@@ -45,6 +44,11 @@ class History:
                     f"go on only with {len(tasks)}; or export it, and start a new run from the export"
                 )
 
+    def take_over(self) -> None:
+        """From any earlier Trainer of this process, once the new one is known to work."""
+        if self._lock:
+            self._lock.take_over()
+
     def weights_at(self, step: int) -> Mapping[str, Tensor]:
         """Of a stage's last step."""
         with self._cluster.agreeing():
@@ -67,6 +71,7 @@ class History:
                 if max(complete(self.path), default=0) > step:
                     raise UserError(f"{self.path} has been trained further since; make a new Trainer")
                 self._lock = self._folder.claim()
+                self.take_over()
             if self._lock and not self._begun:
                 self._folder.begin(step)
         self._begun = True
@@ -80,9 +85,12 @@ class History:
         if self._lock:
             try:
                 write_report([self.path])
-            except UserError as error:
+            except Exception as error:
                 notice(f"Warning: the run is whole, but has no report: {error}")
-            self._lock.release()
+            else:
+                notice(f"The checkpoints and report.html are in {self.path}.")
+            finally:
+                self._lock.release()
 
     def record(self, metrics: dict[str, float], groups: Sequence[Group], exhibits: Sequence[Exhibit]) -> None:
         self.metrics.append(metrics)
@@ -132,14 +140,3 @@ class History:
                     "command again"
                 ) from None
         self.is_whole = was_whole
-
-
-def ranked_steps(metrics: Sequence[dict[str, float]], metric: str) -> list[int]:
-    name, sign = metric.removeprefix("-"), 1 if metric.startswith("-") else -1
-    known = {key for step in metrics for key in step}
-    # An evaluation's figures are all there once it has run, and the others after the first step.
-    if name not in known and ("eval/accuracy" if name.startswith("eval/") else "reward") in known:
-        raise UserError(f"train.best_metric: the run logs no {name!r}; {suggestion(name, known)}")
-    values = {int(each["step"]): each.get(name) for each in metrics if each["step"]}
-    scores = {step: sign * value for step, value in values.items() if value is not None and math.isfinite(value)}
-    return sorted(scores, key=scores.__getitem__)

@@ -23,6 +23,8 @@ class Interrupts:
         """Signals wait for the next `check`, except within `allowed`."""
         on_main_thread = threading.current_thread() is threading.main_thread()
         numbers = (signal.SIGINT, signal.SIGTERM) if on_main_thread else ()
+        if signal.getsignal(signal.SIGINT) != self._receive:  # an error may have overtaken the last call's signal
+            self._signal = 0
         previous = {number: signal.signal(number, self._receive) for number in numbers}
         try:
             yield

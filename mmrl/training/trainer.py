@@ -18,7 +18,7 @@ from mmrl.reporting.console import notice
 from mmrl.reporting.evaluation_metrics import evaluation_metrics
 from mmrl.reporting.health import Health
 from mmrl.reporting.metrics import Stopwatch, training_metrics
-from mmrl.reporting.notebook import Groups, Metrics, run_html
+from mmrl.reporting.notebook import DrawnGroups, Metrics, run_html
 from mmrl.reporting.progress import Progress, show_progress
 from mmrl.training.actor import Actor
 from mmrl.training.callbacks import Callbacks
@@ -80,12 +80,14 @@ class Trainer:
             self._task_states = state.tasks[cluster.rank % len(state.tasks)]
             self._run.resume(state)
             self._rewind()
+        history.take_over()
 
     def train(self) -> "Trainer":
         """Runs the steps that are left. Ctrl-C or SIGTERM saves the last whole step, and raises KeyboardInterrupt."""
         steps, path = self._steps, self._history.path
         if self.steps_done >= steps and not self._lacks_evaluation():
-            notice(f"{path} has all {steps} steps. Raise train.steps to go on, or set another `output`.")
+            key = f"{self._run.stage.place}train.steps"
+            notice(f"{path} has all {steps} steps. Raise {key} to go on, or set another `output`.")
         else:
             notice(self._learner.summary() + f" Resuming after step {self.steps_done}." * bool(self.steps_done))
             try:
@@ -100,12 +102,13 @@ class Trainer:
             finally:
                 self._progress = Progress()
                 self._history.pause()
-            notice(f"Done. The checkpoints and report.html are in {path}.")
         self._history.close()
         return self
 
     def step(self) -> list[Group]:
         """Runs one step, with any evaluation and checkpoint that is due, and returns its groups."""
+        if not self._learner.is_whole:
+            raise UserError("the last update failed half-way; make a new Trainer, which resumes from the checkpoint")
         self._history.open(self.steps_done)
         with self._saving_on_stop():
             self._catch_up()
@@ -119,7 +122,7 @@ class Trainer:
             self._evaluate_and_save()
             self._health.watch(metrics, groups)
             self._interrupts.check()
-        return Groups(groups)
+        return DrawnGroups(groups)
 
     def evaluate(self) -> dict[str, float]:
         """The current weights' metrics on the current stage's `data.eval`."""

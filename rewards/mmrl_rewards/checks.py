@@ -13,9 +13,9 @@ _FRAGMENTS = (
 )
 
 
-def junk(target: str, count: int = 300, seed: int = 0) -> Iterator[str]:
+def _junk(target: str, count: int) -> Iterator[str]:
     """Awkward fragments: alone, strung together, and spliced into the right answer."""
-    rng = Random(seed)
+    rng = Random(0)
     yield from ("", *_FRAGMENTS)
     for _ in range(count):
         yield "".join(rng.choices(_FRAGMENTS, k=rng.randint(2, 12)))
@@ -28,7 +28,7 @@ def check_verifier(verify: Verify, target: str, hedges: Iterable[str] = (), coun
     _require(abs((score := verify(target)) - 1) < 1e-9, f"the target {target!r} scores {score}, not 1")
     for hedge in hedges:
         _require((score := verify(hedge)) == 0, f"the hedge {hedge!r} scores {score}, not 0")
-    for text in junk(target, count):
+    for text in _junk(target, count):
         try:
             score = verify(text)
         except Exception as error:

@@ -35,7 +35,8 @@ def draw_spans(
     sample: Sample, context: Context, true: Iterable[Sequence[float]], predicted: Sequence[float] | None
 ) -> Image.Image:
     """The video's frames over its time line, with a bar for the label and one for the answer."""
-    stills, length = [still for _, still in sample.videos[0].stills()], context.frames[-1].duration
+    frame = context.frames[-1]
+    stills, length = [still for _, still in sample.videos[0].stills(min(len(frame.times) or 8, 8))], frame.duration
     width = _STRIP_WIDTH // len(stills)
     height = min(2 * width, max(1, width * stills[0].height // stills[0].width))
     picture = Image.new("RGB", (_STRIP_WIDTH, height + 3 * _BAR), "white")

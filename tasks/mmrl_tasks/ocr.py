@@ -36,8 +36,8 @@ class Ocr(Task):
         by_word = [(read.split(), true.split()) for read, true in pairs]
         return part_means(groups, "exact") | {"cer": _error_rate(pairs), "wer": _error_rate(by_word)}
 
-    def draw(self, sample: Sample, answer: str, context: Context) -> tuple[str, str]:
-        return _comparable(answer, sample, context)
+    def draw(self, sample: Sample, answer: str, context: Context) -> tuple[str, str] | None:
+        return _comparable(answer, sample, context) if sample.labelled else None
 
 
 def _comparable(answer: str, sample: Sample, context: Context) -> tuple[str, str]:

@@ -235,3 +235,9 @@ def test_score_takes_the_last_stage_s_options():
     Path("c.yaml").write_text("stages: [{tasks: {ocr: {format_weight: 3}}}, {tasks: {ocr: {format_weight: 1}}}]")
     write_rows("rows.jsonl", [{"task": "ocr", "answer": "a", "completion": "b"}])
     assert '"reward": 0.5' in run_cli("score", "rows.jsonl", "--config", "c.yaml").out
+
+
+def test_an_override_that_every_stage_hides_is_refused():
+    with pytest.raises(mmrl.UserError, match=r"no effect.* as in stages.1.train.steps=5$"):
+        make_config("stages=[{train: {steps: 1}}, {train: {steps: 2}}]", "train.steps=5")
+    assert make_config("stages=[{train: {steps: 1}}, {}]", "train.steps=5").train.steps == 5

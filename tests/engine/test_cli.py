@@ -9,6 +9,7 @@ import yaml
 
 from helpers import noise, read_jsonl, run_cli, settings, write_rows
 from mmrl.config.loading import load_config, shipped_configs
+from mmrl.registry import RECIPES
 from mmrl.reporting.progress import show_progress
 
 PLUGIN = """
@@ -131,3 +132,12 @@ sys.exit("torch" in sys.modules)
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert (result.returncode, "train" in result.stdout) == (0, True), result.stderr
+
+
+def test_a_recipe_with_broken_annotations_does_not_stop_init(monkeypatch):
+    def broken(count: "Unknown"):  # noqa: F821
+        yield
+
+    monkeypatch.setitem(RECIPES.loaded, "broken", broken)
+    result = run_cli("init")
+    assert result.code == 0 and "leaves out broken" in result.err and Path("mmrl.schema.json").exists()

@@ -19,6 +19,7 @@ from mmrl.config.loading import load_config
 from mmrl.distributed.balance import plan
 from mmrl.distributed.environment import placement
 from mmrl.distributed.zero_settings import deepspeed_settings, zero_stage
+from mmrl.errors import is_installed
 from mmrl.models.loading import load_family
 from mmrl.rollout.backends import pick_backend
 from mmrl.training.memory_estimate import estimate_memory
@@ -56,10 +57,8 @@ def test_the_pass_weighs_a_foreign_samplers_tokens(cap, foreign, factor):
 
 
 def pretend_installed(monkeypatch, name, installed):
-    find = importlib.util.find_spec
-    monkeypatch.setattr(
-        importlib.util, "find_spec", lambda each, *more: installed if each == name else find(each, *more)
-    )
+    find, spec = importlib.util.find_spec, installed and importlib.util.find_spec("json")
+    monkeypatch.setattr(importlib.util, "find_spec", lambda each, *more: spec if each == name else find(each, *more))
 
 
 def test_what_auto_picks(monkeypatch, capsys):
@@ -105,7 +104,8 @@ def test_a_deepspeed_file_that_conflicts_is_refused(content, message):
         (["distributed={zero: 0, offload_optimizer: true}"], "need ZeRO stage 1, 2 or 3"),
     ],
 )
-def test_settings_that_cannot_work_are_refused(overrides, message):
+def test_settings_that_cannot_work_are_refused(overrides, message, monkeypatch):
+    pretend_installed(monkeypatch, "vllm", True)
     with pytest.raises(UserError, match=message):
         mmrl.Trainer(make_config(*overrides))
 
@@ -166,3 +166,18 @@ def test_the_estimates_state_is_what_a_trainer_holds_and_check_shows_it():
         r"estimate of the memory on each of 8 GPUs under ZeRO-2: [\d.]+ GiB",
         run_cli("check", "run/config.yaml", "--gpus", 8).out,
     )
+
+
+@pytest.mark.parametrize(("package", "key"), [("deepspeed", "distributed.zero=2"), ("vllm", "rollout.backend=vllm")])
+def test_a_missing_library_is_named_before_weights_load_and_by_check(package, key, monkeypatch):
+    pretend_installed(monkeypatch, package, None)
+    monkeypatch.delattr("mmrl.training.actor.Policy")
+    Path("c.yaml").write_text(make_config(key).model_dump_json())
+    assert f"needs {package}, which is not installed: pip install" in run_cli("train", "c.yaml").err
+    assert f"needs {package}, which is not installed here: pip install" in run_cli("check", "c.yaml").out
+
+
+def test_a_bare_folder_is_no_library(monkeypatch, tmp_path):
+    (tmp_path / "bare").mkdir()
+    monkeypatch.syspath_prepend(tmp_path)
+    assert importlib.util.find_spec("bare") and not is_installed("bare") and is_installed("json")

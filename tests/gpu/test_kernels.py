@@ -7,8 +7,9 @@ import pytest
 import torch
 
 from head_cases import CASES, check_fused_logprobs, check_fused_loss
+from mmrl_kernels.accuracy import attention_error
 from mmrl_kernels.fused_head import fused_loss
-from mmrl_kernels.selection import TOLERANCE, VARLEN, Kernels, attention_error, select_kernels
+from mmrl_kernels.selection import TOLERANCE, VARLEN, Kernels, select_kernels
 from mmrl_kernels.softmax import Tokens
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]

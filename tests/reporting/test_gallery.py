@@ -2,6 +2,7 @@
 
 import base64
 import io
+import time
 from pathlib import Path
 from random import Random
 
@@ -10,8 +11,8 @@ import pytest
 from PIL import Image
 
 import mmrl
-from helpers import Colour, make_config, noise, read_jsonl
-from mmrl import Completion, Context, Frame, Group, Sample, register_task
+from helpers import Colour, make_config, noise, read_jsonl, run_cli
+from mmrl import Completion, Context, Frame, Group, Sample, Task, register_task
 from mmrl.registry import RECIPES, TASKS
 from mmrl.reporting.exhibits import exhibit
 
@@ -98,9 +99,30 @@ def test_the_gallery_changes_nothing_and_can_be_turned_off():
 def test_a_fault_in_draw_is_told_once_and_costs_no_step(capsys):
     @register_task("clumsy")
     class Clumsy(Colour):
+        def verify(self, answer, sample, context):
+            return float(answer == sample.answer)
+
         def draw(self, sample, answer, context):
             raise KeyError("pen")
 
     assert mmrl.train(make_config("data.train.0.task=clumsy")).steps_done == 2
     assert capsys.readouterr().err.count("cannot be drawn (KeyError: 'pen')") == 1
     assert "Not drawn: KeyError" in Path("run/report.html").read_text()
+    Path("c.yaml").write_text(make_config("data.train.0.task=clumsy").model_dump_json())
+    checked = run_cli("check", "c.yaml")
+    assert checked.code == 0 and "cannot be drawn by task clumsy (KeyError: 'pen')" in checked.out
+
+
+def test_a_tasks_timeout_also_holds_for_draw():
+    class Endless(Task):
+        timeout = 0.2
+
+        def draw(self, sample, answer, context):
+            time.sleep(600)
+
+    shown = exhibit(Group(Sample(answer="a", id=7), Context(Endless.Options()), [Completion("a")]), Endless())
+    assert (shown.id, shown.fault) == ("7", "TimeoutError: was stopped after 0.2 seconds")
+
+
+def test_a_reading_without_a_label_has_no_diff():
+    assert drawn("ocr", Sample(), "TOTAL") is None

@@ -30,6 +30,23 @@ def test_tensorboard_holds_each_step_once():
         assert [(each.step, each.value) for each in events.Scalars(name)] == expected
 
 
+def test_tensorboard_keeps_the_baseline_of_a_stopped_run_and_sets_an_attempt_aside():
+    class StopsOnce(mmrl.Callback):
+        def on_evaluation(self, step, metrics, groups):
+            if not step:
+                raise KeyboardInterrupt
+
+    config = make_config(HELD_OUT, "logging.tensorboard=true")
+    for _ in range(2):
+        with pytest.raises(KeyboardInterrupt):
+            (trainer := mmrl.Trainer(config, [StopsOnce()])).train()
+    trainer.train()
+    for folder, steps in ("run", [0, 2]), ("run/attempt-1", [0]):
+        assert [
+            each.step for each in EventAccumulator(f"{folder}/tensorboard").Reload().Scalars("eval/accuracy")
+        ] == steps
+
+
 def wandb_records(file):
     """The file is a LevelDB log: a header of 7 bytes, then chunks that keep within blocks of 32 kB."""
     from wandb.proto.wandb_internal_pb2 import Record
