@@ -10,10 +10,11 @@ data:
     - recipe: {name: shapes, task: detection, max_objects: 1, grid: 2, count: 80, seed: 1}
 tasks:
   detection: {instruction: ""}
-rollout: {group_size: 8, max_new_tokens: 44}
+rollout: {group_size: 12, max_new_tokens: 44}
 stages:
-  - name: shown  # the loss stays level from step 35 to 60, when the model starts to look
+  - name: shown  # the loss stays level from step 35 until about 60, when the model starts to look
     algorithm: {name: sft}
     train: {steps: 68, prompts_per_step: 8, learning_rate: 8e-4, warmup_steps: 3}
   - name: rl
-    train: {steps: 40, prompts_per_step: 6, learning_rate: 2e-4, schedule: linear, warmup_steps: 5}
+    algorithm: {scale: mean}  # with the default, it settles on the top row
+    train: {steps: 44, prompts_per_step: 8, learning_rate: 4e-4, schedule: linear, warmup_steps: 5}

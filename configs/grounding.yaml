@@ -10,7 +10,7 @@ data:
     - recipe: {name: shapes, task: grounding, max_objects: 1, grid: 3, count: 100, seed: 1}
 tasks:
   grounding: {allow_absent: false, instruction: ""}
-rollout: {group_size: 8, max_new_tokens: 24}
+rollout: {group_size: 16, max_new_tokens: 24}
 stages:
   - name: form  # this model cannot write a box until it has been shown some
     algorithm: {name: sft}
@@ -19,4 +19,5 @@ stages:
     algorithm: {name: sft}
     train: {steps: 72, prompts_per_step: 8, learning_rate: 7e-4, warmup_steps: 8}
   - name: rl
-    train: {steps: 40, prompts_per_step: 6, learning_rate: 2e-4, schedule: linear, warmup_steps: 5}
+    algorithm: {scale: mean}
+    train: {steps: 48, prompts_per_step: 8, learning_rate: 4e-4, schedule: linear, warmup_steps: 5}
