@@ -22,14 +22,14 @@ STANDARD_METRICS = {
     "gui_action": ["step_accuracy"],
 }
 # A random model seldom earns a reward, and a KL term makes every group go through the training pass all the same.
-SMALL = ["model.name=tiny:qwen2.5-vl", "rollout.max_new_tokens=4", "algorithm.kl_coef=0.01", "train.steps=3"]
+SMALL = ["model.name=tiny:qwen2.5-vl", "rollout.max_new_tokens=4", "algorithm.kl_coef=0.01"]
 
 
 @pytest.mark.parametrize("task", STANDARD_METRICS)
 def test_the_laptop_config(task):
-    counts = "data.train.0.recipe.count=4", "data.eval.0.recipe.count=3", "train.prompts_per_step=2"
+    counts = "data.train.0.recipe.count=4", "data.eval.0.recipe.count=3"
     stages = range(len(load_config(task).stages))
-    short = [f"stages.{number}.train={{steps: 3}}" for number in stages]
+    short = [f"stages.{number}.train={{steps: 3}}" for number in stages] + ["train={steps: 3, prompts_per_step: 2}"]
     config = load_config(task, [*SMALL, *counts, *short])
     last = mmrl.train(config).metrics[-1]
     source = config.data.train[0].name
