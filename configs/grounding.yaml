@@ -2,19 +2,23 @@
 model:
   name: HuggingFaceTB/SmolVLM-256M-Instruct
   lora: {rank: 16}
-  max_pixels: 262144  # in a smaller tile, this model takes far longer to start looking
+  max_pixels: 65536
 data:
   train:
-    - recipe: {name: shapes, task: grounding, max_objects: 1, grid: 2, count: 48, seed: 0}
+    - recipe: {name: shapes, task: grounding, max_objects: 1, grid: 2, count: 96, seed: 0}
   eval:
-    - recipe: {name: shapes, task: grounding, max_objects: 1, grid: 2, count: 48, seed: 1}
+    - recipe: {name: shapes, task: grounding, max_objects: 1, grid: 2, count: 60, seed: 1}
 tasks:
   grounding: {allow_absent: false, instruction: ""}
-rollout: {group_size: 12, max_new_tokens: 24}
+  detection: {instruction: ""}
+rollout: {group_size: 12, max_new_tokens: 44}
 stages:
-  - name: shown  # this model cannot write a box until it has been shown some
+  - name: shown  # on detection rows: having to name the shape makes this small model start to look
     algorithm: {name: sft}
-    train: {steps: 40, prompts_per_step: 8, learning_rate: 8e-4, warmup_steps: 3}
+    data:
+      train:
+        - recipe: {name: shapes, task: detection, max_objects: 1, grid: 2, count: 96, seed: 0}
+    train: {steps: 68, prompts_per_step: 8, learning_rate: 8e-4, warmup_steps: 3}
   - name: rl
     algorithm: {scale: mean}
-    train: {steps: 40, prompts_per_step: 8, learning_rate: 4e-4, schedule: linear, warmup_steps: 5}
+    train: {steps: 44, prompts_per_step: 8, learning_rate: 4e-4, schedule: linear, warmup_steps: 5}

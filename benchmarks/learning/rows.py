@@ -80,7 +80,8 @@ def receipts(root: Path, part: Part):
 def photos(root: Path, part: Part):
     found = (each for name in ("coco", "voc_raccoon") for each in RECIPES.get("media_folder")(root / name))
     samples = [each for each in found if isinstance(each, Sample)]
-    yield from (each for number, each in enumerate(samples) if _part(number) == part)
+    parts = {content_digest(each.images[0]): (_part(number), each) for number, each in enumerate(samples)}  # no copies
+    yield from (each for own, each in parts.values() if own == part)
 
 
 def _part(number):
