@@ -25,7 +25,7 @@ def read_log(path: Path) -> Iterator[Line]:
                 try:
                     record = json.loads(line)
                 except (ValueError, RecursionError):
-                    if not line.endswith(b"\n"):  # still being written, or cut off
+                    if not line.endswith(b"\n") and b"\r" not in line:  # still being written, or cut off
                         return
                     raise damaged(place) from None
                 if not isinstance(record, dict) or not is_number(record.get("step")):

@@ -43,6 +43,12 @@ def test_a_damaged_line_is_named_and_nothing_is_cut(name):
     assert log.read_text() == text
 
 
+def test_a_log_with_bare_carriage_returns_is_not_taken_for_one_cut_off_line():
+    Path("metrics.jsonl").write_bytes(b'{"step": 1}\r{"step": 2}\r')
+    with pytest.raises(mmrl.UserError, match="line 1"):
+        read_metrics(Path(), 2)
+
+
 def test_a_run_without_a_gallery_reports_and_resumes():
     mmrl.train(make_config())
     for name in "gallery.jsonl", "report.html":
