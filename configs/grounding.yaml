@@ -11,14 +11,18 @@ data:
 tasks:
   grounding: {allow_absent: false, instruction: ""}
   detection: {instruction: ""}
-rollout: {group_size: 12, max_new_tokens: 44}
+rollout: {group_size: 12, max_new_tokens: 24}
 stages:
   - name: shown  # on detection rows: having to name the shape makes this small model start to look
     algorithm: {name: sft}
+    rollout: {max_new_tokens: 44}
     data:
       train:
         - recipe: {name: shapes, task: detection, max_objects: 1, grid: 2, count: 96, seed: 0}
     train: {steps: 68, prompts_per_step: 8, learning_rate: 8e-4, warmup_steps: 3}
+  - name: form
+    algorithm: {name: sft}
+    train: {steps: 20, prompts_per_step: 8, learning_rate: 5e-4, warmup_steps: 3}
   - name: rl
     algorithm: {scale: mean}
-    train: {steps: 44, prompts_per_step: 8, learning_rate: 4e-4, schedule: linear, warmup_steps: 5}
+    train: {steps: 36, prompts_per_step: 8, learning_rate: 2.5e-4, schedule: linear, warmup_steps: 5}
