@@ -69,7 +69,7 @@ def test_one_batch_mixes_all_tasks():
         for task, source in zip(STANDARD_METRICS, sources, strict=True)
     ]
     trainer = mmrl.Trainer(
-        make_config(*SMALL, f"data.train={sources}", f"data.eval={sources}", "train.prompts_per_step=9")
+        make_config(*SMALL, f"data.train={sources}", f"data.eval={sources}", "train={steps: 3, prompts_per_step: 9}")
     )
     for _ in range(3):
         assert [group.sample.task for group in trainer.step()] == list(STANDARD_METRICS)
