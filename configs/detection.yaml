@@ -17,4 +17,4 @@ stages:
     train: {steps: 68, prompts_per_step: 8, learning_rate: 8e-4, warmup_steps: 3}
   - name: rl
     algorithm: {scale: mean}  # with the default, it settles on the top row
-    train: {steps: 44, prompts_per_step: 8, learning_rate: 4e-4, schedule: linear, warmup_steps: 5}
+    train: {steps: 40, prompts_per_step: 8, learning_rate: 4e-4, schedule: linear, warmup_steps: 5}
