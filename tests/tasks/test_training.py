@@ -68,9 +68,8 @@ def test_one_batch_mixes_all_tasks():
         {"name": task, "recipe": source["recipe"] | {"count": 2}}
         for task, source in zip(STANDARD_METRICS, sources, strict=True)
     ]
-    trainer = mmrl.Trainer(
-        make_config(*SMALL, f"data.train={sources}", f"data.eval={sources}", "train={steps: 3, prompts_per_step: 9}")
-    )
+    steps = "train.steps=3", "train.prompts_per_step=9"
+    trainer = mmrl.Trainer(make_config(*SMALL, *steps, f"data.train={sources}", f"data.eval={sources}"))
     for _ in range(3):
         assert [group.sample.task for group in trainer.step()] == list(STANDARD_METRICS)
     last = trainer.metrics[-1]
