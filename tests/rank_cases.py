@@ -92,7 +92,7 @@ def saved_weights(run):
 
 def timeless(run):
     steps = read_jsonl(f"{run}/metrics.jsonl")
-    return [{key: value for key, value in step.items() if not key.startswith("time/")} for step in steps]
+    return [{key: value for key, value in step.items() if not key.startswith(("time/", "speed/"))} for step in steps]
 
 
 def resume(stage, *overrides):

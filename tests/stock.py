@@ -2,17 +2,18 @@
 
 import copy
 import importlib.metadata
+from pathlib import Path
 
 import torch
 
-from helpers import noise
+from helpers import make_config, noise
 from mmrl import Message
 from mmrl.data.video import Clip
 from mmrl.distributed.cluster import Cluster
+from mmrl.inference.sampling import Sampled, Sampling
 from mmrl.models.loading import load_family, load_weights
 from mmrl.models.policy import Policy
 from mmrl.models.trainable import choose_trainable
-from mmrl.rollout.sampling import Sampled, Sampling
 from mmrl.training.gradient import GradientPass
 from mmrl.training.packing import Rollout
 from mmrl_kernels.reference import relative_error
@@ -45,6 +46,21 @@ def comparable_media(family):
 def encode(family, kind):
     text, images, clips = MEDIA[kind]
     return family.encode([Message("user", text)], images, clips)
+
+
+def model_with_merges(name):
+    """Saves a tiny Qwen whose tokenizer merges "<" with what comes before it, as the real one does."""
+    family = load_family(make_config(family=name).model)
+    merges = [(".", "<"), ("\u0120", "<"), ("(", "<")]
+    vocabulary = family.tokenizer.get_vocab()
+    for number, pair in enumerate(merges):
+        vocabulary["".join(pair)] = vocabulary.pop(f"\u0120{number}")
+    tokenizer = type(family.tokenizer)(vocab=vocabulary, merges=merges, eos_token=family.tokenizer.eos_token)
+    tokenizer.add_tokens(list(family.tokenizer.added_tokens_decoder.values()), special_tokens=True)
+    family.processor.tokenizer = tokenizer
+    load_weights(family, torch.device("cpu"), torch.float32).save_pretrained("with-merges")
+    family.processor.save_pretrained("with-merges")
+    return Path("with-merges").absolute()
 
 
 def make_policy(config):

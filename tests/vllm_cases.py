@@ -3,18 +3,21 @@
 import os
 from dataclasses import replace
 from functools import cache
+from unittest.mock import patch
 
 import torch
 
 import mmrl
 from helpers import make_config, noise, run_cli
 from mmrl.distributed.cluster import join, require_process_group
+from mmrl.inference.sampling import finish
 from mmrl.models.adapters import plain_weights
+from mmrl.models.loading import load_family
 from mmrl.rollout.colocated import ColocatedRollout
 from mmrl.rollout.requests import Rules, make_requests
-from mmrl.rollout.sampling import finish
+from mmrl.rollout.vllm_engine import VllmEngine
 from mmrl.training.packing import Rollout
-from stock import MEDIA, accumulate_gradient, encode, make_policy, nudge, sampling
+from stock import MEDIA, accumulate_gradient, clip, encode, make_policy, model_with_merges, nudge, sampling
 
 HELD_OUT = "data.eval=[{recipe: {name: colours, seed: 1}}]"
 LIMITS = "data.max_prompt_tokens=1500", "model.dtype=float32", "rollout.temperature=0.6", "rollout.min_new_tokens=2"
@@ -78,6 +81,57 @@ def _colocated(model, *overrides):
 def colocated_parity(trained, *model):
     kinds = [kind for kind in MEDIA if "smolvlm" not in str(model) or kind in ("text", "image", "video")]
     return parity(*_colocated(model, *TRAINED[trained]), kinds[join(300).rank :])
+
+
+def parity_with_merges(name):
+    return colocated_parity("full", f"model.name={model_with_merges(name)}")
+
+
+def awkward_videos_in_bfloat16():
+    """The time positions of vLLM and of the trainer, for durations at which rounding to bf16 would part them."""
+    sampler, policy, _ = _colocated(("model.dtype=bfloat16",))
+    model_class = sampler._engine._llm.apply_model(type)[0]
+    theirs, positions = [], model_class.get_mrope_input_positions
+
+    def watched(*arguments, **options):
+        theirs.append(positions(*arguments, **options))
+        return theirs[-1]
+
+    ours = []
+    with patch.object(model_class, "get_mrope_input_positions", watched):
+        for seconds in 23.99, 30.67, 31.98:
+            prompt = policy.family.encode([mmrl.Message("user", "<video>?")], [], [clip(seconds, frames=16)])
+            sampler.generate([prompt], sampling(policy, size=1, longest=1))
+            ours.append(prompt.positions.tolist())
+    return [found.tolist() for found, _ in theirs], ours
+
+
+def low_temperature():
+    """The worst gap at a temperature below vLLM's own limit, with logits so flat that the tokens still vary."""
+    sampler, policy, config = _colocated((), "rollout.temperature=0.002")
+    with torch.no_grad():
+        policy.model.model.language_model.norm.weight *= 0.002
+    prompts = [encode(policy.family, "text")]
+    return worst_gap(policy, config, prompts, sampler.generate(prompts, sampling(policy, 4, 6, 2, 0.002)))
+
+
+def threads_after_a_start_on_a_gpu():
+    """vLLM's CPU worker leaves the threads alone, so this start ends with the call that its GPU worker makes."""
+    import vllm
+    from vllm.utils.torch_utils import set_torch_threads_for_runtime
+
+    config, before = make_config(), torch.get_num_threads()
+    with (
+        patch.dict(os.environ),
+        patch.object(torch, "set_num_threads", torch._C.set_num_threads),
+        patch.object(vllm, "LLM", lambda *_, **__: set_torch_threads_for_runtime()),
+    ):
+        del os.environ["OMP_NUM_THREADS"]
+        torch.set_num_threads(2)
+        VllmEngine(load_family(config.model), config, join(300), colocated=True)
+        after = torch.get_num_threads()
+        torch.set_num_threads(before)
+    return after
 
 
 def freed_by_sleep(*model):

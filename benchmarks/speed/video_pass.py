@@ -11,9 +11,9 @@ from mmrl.algorithms.losses import kl_estimate
 from mmrl.config.loading import load_config
 from mmrl.data.video import Clip
 from mmrl.distributed.cluster import Cluster
+from mmrl.inference.sampling import Sampled
 from mmrl.models.loading import load_family, load_weights, pick_device, pick_dtype
 from mmrl.models.policy import Policy
-from mmrl.rollout.sampling import Sampled
 from mmrl.training.gradient import GradientPass
 from mmrl.training.packing import Rollout
 from with_mmrl import settings

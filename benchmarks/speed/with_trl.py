@@ -11,7 +11,7 @@ import transformers
 import trl
 
 from measure import DTYPE, ON_GPU, now, summary
-from mmrl.models.attention import install_attention
+from mmrl.models.attention import install_encoder_attention
 from mmrl_kernels.selection import select_kernels
 from works import QUESTION, picture
 
@@ -51,7 +51,7 @@ class _Clock(transformers.TrainerCallback):
 def trl_steps(work, folder, steps):
     model = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=DTYPE)
     if ON_GPU:  # as flash-attn would, this keeps the tower from looping over its windows in Python
-        install_attention(model, select_kernels(torch.device("cuda"), DTYPE))
+        install_encoder_attention(model, select_kernels(torch.device("cuda"), DTYPE))
         model.config.text_config._attn_implementation = "sdpa"
     processor = transformers.AutoProcessor.from_pretrained(folder)
     if hasattr(processor.image_processor, "do_image_splitting"):

@@ -50,7 +50,7 @@ _B = Work("small Qwen2.5-VL", 896, 1, 64, train_vision=True, kl_coef=0.04, micro
 WORKS = {
     "A": Work(SMOLVLM, 512, 2, 16, lora=16, micro_batch=2),
     "B": _B,
-    "C": replace(_B, side=392, tokens=512, micro_batch_tokens=8192),
+    "C": replace(_B, side=392, tokens=512),
     "D": replace(_B, side=336, frames=16),
     "3B": Work("Qwen2.5-VL-3B's shape", 840, 8, 100, micro_batch_tokens=3600),
 }

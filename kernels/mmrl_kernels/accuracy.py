@@ -6,13 +6,17 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from mmrl_kernels import reference
-from mmrl_kernels.decode import DecodeCache
+from mmrl_kernels import elementwise, reference
+from mmrl_kernels.decode import DecodeAttention, HeadNorms
+from mmrl_kernels.elementwise import Elementwise, Rotary
 from mmrl_kernels.fused_head import fused_loss
-from mmrl_kernels.matmul import Matmul
-from mmrl_kernels.shared_prompt import Layout, shared_prompt_attention
+from mmrl_kernels.paged_cache import AttentionShape, CachedRow, CachedSequence, PagedCache
+from mmrl_kernels.sampling import Distribution, SampleTokens
+from mmrl_kernels.shared_prompt import GroupShape, Layout, shared_prompt_attention
 from mmrl_kernels.softmax import BANNED, BANNED_EARLY, Softmax, Tokens
 from mmrl_kernels.varlen import Segments, Varlen
+
+_EPS = 1e-6
 
 
 def attention_error(varlen: Varlen, device: torch.device, dtype: torch.dtype, head_sizes: Sequence[int]) -> float:
@@ -32,21 +36,129 @@ def attention_error(varlen: Varlen, device: torch.device, dtype: torch.dtype, he
     return _worst(errors)
 
 
-def decoding_error(matmul: Matmul, device: torch.device, dtype: torch.dtype) -> float:
-    """Decodes three tokens in two rows of one prompt and one row of another."""
-    groups, generator = [(11, [3, 3]), (5, [3])], torch.Generator().manual_seed(0)
-    values = [torch.randn(25, heads, 64, generator=generator).to(dtype) for heads in (4, 2, 2)]
-    exact = [each.double() for each in values]
-    expected = reference.masked_attention(exact[0], exact[1], exact[2], reference.shared_prompt_mask(groups), 0.125)
-    query, key, value = (each.to(device) for each in values)
-    prompts, errors = [*range(11), *range(17, 22)], []
-    cache = DecodeCache([(key[prompts], value[prompts])], [11, 5], matmul)
-    cache.select(torch.tensor([0, 0, 1], device=device))
-    for rows in [11, 14, 22], [12, 15, 23], [13, 16, 24]:
-        errors.append(
-            reference.relative_error(cache.attend(0, query[rows], key[rows], value[rows], 0.125), expected[rows])
+def elementwise_error(
+    backend: Elementwise, device: torch.device, dtype: torch.dtype, width: int, shape: AttentionShape, rows: int = 19
+) -> float:
+    """Returns the worst relative error of the norms, the rotary embedding and SwiGLU, and of their gradients."""
+    rotary = _random_rotary(rows, shape.head_size, dtype)
+    rotary_on_device = Rotary(rotary.cos.to(device), rotary.sin.to(device))
+
+    def fast_residual_norm(update: Tensor, residual: Tensor, weight: Tensor) -> Tensor:
+        return torch.cat(elementwise.add_rms_norm(update, residual, weight, _EPS, backend))
+
+    def plain_residual_norm(update: Tensor, residual: Tensor, weight: Tensor) -> Tensor:
+        return torch.cat([reference.rms_norm(update + residual, weight, _EPS), update + residual])
+
+    matrix = rows, width
+    cases: list[tuple[Callable[..., Tensor], Callable[..., Tensor], list[tuple[int, ...]]]] = [
+        (fast_residual_norm, plain_residual_norm, [matrix, matrix, (width,)]),
+        (
+            partial(elementwise.rms_norm, eps=_EPS, backend=backend),
+            partial(reference.rms_norm, eps=_EPS),
+            [matrix, (width,)],
+        ),
+        (
+            partial(elementwise.rotate, rotary=rotary_on_device, backend=backend),
+            partial(reference.rotate, cos=rotary.cos, sin=rotary.sin),
+            [(rows, shape.heads, shape.head_size)],
+        ),
+        (partial(elementwise.swiglu, backend=backend), reference.swiglu, [matrix, matrix]),
+    ]
+    return _worst([error for fast, plain, shapes in cases for error in _errors(fast, plain, shapes, device, dtype)])
+
+
+def decoding_error(
+    make_attention: Callable[[PagedCache, int], DecodeAttention],
+    device: torch.device,
+    dtype: torch.dtype,
+    shape: AttentionShape,
+    groups: Sequence[GroupShape] = ((300, (0, 70)), (5, (31,))),
+) -> float:
+    """Decodes two tokens in rows that have so many already, the second with head norms. Returns the worst error."""
+    generator = torch.Generator().manual_seed(0)
+    cache = PagedCache(2, shape, device, dtype)
+    layer = 1
+    written: dict[CachedSequence, Tensor] = {}  # each sequence's keys and values, as the reference has them
+
+    def random(*size: int) -> Tensor:
+        return torch.randn(size, generator=generator).to(dtype)
+
+    def cached(length: int) -> CachedSequence:
+        sequence = CachedSequence()
+        cache.reserve([sequence], [length + 2])
+        entries = random(length, 2, shape.key_heads, shape.head_size)
+        cache.write(layer, sequence.slots(0, length).to(device), *entries.to(device).unbind(1))
+        sequence.length = length
+        written[sequence] = entries.double()
+        return sequence
+
+    rows: list[CachedRow] = []
+    for prompt_length, own_lengths in groups:
+        prompt = cached(prompt_length)
+        rows += [CachedRow(prompt, cached(length)) for length in own_lengths]
+    attention = make_attention(cache, len(rows))
+    head_counts = [shape.heads, shape.key_heads, shape.key_heads]
+    scale = shape.head_size**-0.5
+    errors = []
+    for has_norms in False, True:
+        joined = random(len(rows), sum(head_counts), shape.head_size)
+        gains = 1 + random(2, shape.head_size) / 4
+        rotary = _random_rotary(len(rows), shape.head_size, dtype)
+        attention.load(rows)
+        found = attention(
+            layer,
+            [part.flatten(1) for part in joined.to(device).split(head_counts, dim=1)],
+            Rotary(rotary.cos.to(device), rotary.sin.to(device)),
+            HeadNorms(gains[0].to(device), gains[1].to(device), _EPS) if has_norms else None,
+            scale,
         )
+        query, key, value = joined.double().split(head_counts, dim=1)
+        if has_norms:
+            query = reference.rms_norm(query, gains[0], _EPS)
+            key = reference.rms_norm(key, gains[1], _EPS)
+        query = reference.rotate(query, *rotary)
+        new_entries = torch.stack([reference.rotate(key, *rotary), value], dim=1)
+        for number, row in enumerate(rows):
+            written[row.own] = torch.cat([written[row.own], new_entries[number, None]])
+            row.own.length += 1
+            seen = torch.cat([written[row.prompt], written[row.own]])
+            mask = torch.ones(1, len(seen), dtype=torch.bool)
+            expected = reference.masked_attention(query[number, None], seen[:, 0], seen[:, 1], mask, scale)
+            errors.append(reference.relative_error(found[number], expected.flatten()))
     return _worst(errors)
+
+
+def sampling_error(sample: SampleTokens, device: torch.device, vocabulary: int = 5003, draws: int = 6) -> float:
+    """Returns the worst error of a log-prob, or the furthest that a uniform number lies outside its token's share."""
+    generator = torch.Generator().manual_seed(0)
+    logits = 3 * torch.randn(draws, vocabulary, generator=generator)
+    uniforms = torch.rand(draws, generator=generator, dtype=torch.float64)
+    bans = torch.zeros(vocabulary, dtype=torch.int8)
+    bans[vocabulary // 5 : vocabulary // 2] = BANNED_EARLY
+    bans[vocabulary * 4 // 5 :] = BANNED
+    too_short = (torch.arange(draws) % 2).to(torch.int8)
+    errors = []
+    for temperature, rows in (0.7, None), (1.0, torch.arange(draws) // 2), (0.0, None):
+        distribution = Distribution(logits.to(device), too_short.to(device), bans.to(device), temperature)
+        found = sample(distribution, uniforms.to(device), None if rows is None else rows.to(device))
+        ids, logprobs = (part.cpu() for part in found)
+        banned = bans + too_short[:, None] >= BANNED
+        exact = (logits.double() / (temperature or 1.0)).masked_fill(banned, -torch.inf).log_softmax(-1)
+        if rows is not None:
+            exact = exact[rows]
+        expected = exact.gather(1, ids[:, None]).squeeze(1)
+        if temperature:
+            end = exact.exp().cumsum(-1).gather(1, ids[:, None]).squeeze(1)
+            miss = torch.maximum(uniforms - end, end - expected.exp() - uniforms)
+        else:
+            miss = exact.amax(-1) - expected
+        errors += [*miss.tolist(), *(logprobs - expected).abs().tolist()]
+    return _worst(errors)
+
+
+def _random_rotary(tokens: int, head_size: int, dtype: torch.dtype) -> Rotary:
+    angles = 6 * torch.rand(tokens, head_size // 2, generator=torch.Generator().manual_seed(1)).repeat(1, 2)
+    return Rotary(angles.cos().to(dtype), angles.sin().to(dtype))
 
 
 def loss_error(softmax: Softmax, device: torch.device, dtype: torch.dtype) -> float:

@@ -1,108 +1,115 @@
-"""Decoding attention against one copy of each prompt's keys and values."""
+"""Attention for one new token in each row, which reads a prompt's keys once for its whole group."""
 
 from collections.abc import Sequence
+from itertools import groupby
+from typing import NamedTuple, Protocol
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
-from mmrl_kernels.matmul import Matmul
+from mmrl_kernels.elementwise import Rotary, TorchElementwise
+from mmrl_kernels.matmul import widen
+from mmrl_kernels.paged_cache import PAGE_SIZE, CachedRow, CachedSequence, PagedCache
 
-_ALIGNMENT = 16  # tokens; a GPU multiplies ragged lengths slowly
+
+class HeadNorms(NamedTuple):
+    """The RMS norms that Qwen3 applies to each query and key head before the rotary embedding."""
+
+    query_weight: Tensor
+    key_weight: Tensor
+    eps: float
 
 
-class DecodeCache:
-    """Keys and values of a batch of groups. Each prompt starts with one row; rows fork and leave through `select`."""
+class DecodeAttention(Protocol):
+    def load(self, rows: Sequence[CachedRow]) -> None:
+        """Sets the rows of the next token. Those of one prompt are adjacent, and each has a slot reserved."""
 
-    def __init__(self, layers: Sequence[tuple[Tensor, Tensor]], prompt_lengths: Sequence[int], matmul: Matmul) -> None:
-        """`layers` holds each layer's keys and values for the prompts end to end, as `[tokens, key heads, dim]`."""
+    def __call__(
+        self, layer: int, qkv: Sequence[Tensor], rotary: Rotary, norms: HeadNorms | None, scale: float
+    ) -> Tensor:
+        """Rotates the projections `[rows, width]`, appends keys and values to the cache, and attends."""
 
-        def padded(packed: Tensor) -> Tensor:
-            prompts = pad_sequence(list(packed.split(list(prompt_lengths))), batch_first=True)
-            return F.pad(prompts.transpose(1, 2), (0, 0, 0, longest - prompts.shape[1])).contiguous()
 
-        sample = layers[0][0]
-        rows, longest = len(prompt_lengths), _aligned(max(prompt_lengths))
-        lengths = torch.tensor(prompt_lengths, device=sample.device)
-        self._group_size = 1  # the most rows that any prompt has
-        self._slots = torch.arange(rows, device=sample.device)  # prompt * group_size + place in the group
-        self._padding = torch.arange(longest, device=sample.device) >= lengths[:, None]
-        self._shared = [[padded(part) for part in layer] for layer in layers]  # [prompts, key heads, tokens, dim]
-        shape = (rows, sample.shape[1], _ALIGNMENT, sample.shape[2])
-        self._own = [[part.new_zeros(shape) for part in layer] for layer in layers]
-        self._matmul = matmul
-        self._filled = [0] * len(layers)
-        self._place: Tensor | None = None
+class _Keys(NamedTuple):
+    """Sequences of the cache, padded to one length."""
 
-    def select(self, rows: Tensor) -> None:
-        """Goes on with these rows, which are in order and may repeat. A prompt with none left is dropped."""
-        owners = self._slots[rows] // self._group_size
-        prompts, renumbered, counts = owners.unique_consecutive(return_inverse=True, return_counts=True)
-        places = torch.arange(len(rows), device=rows.device) - (counts.cumsum(0) - counts)[renumbered]
-        self._group_size = int(counts.max())
-        self._slots = renumbered * self._group_size + places
-        for layer in self._own:
-            layer[:] = [part[rows] for part in layer]
-        if len(prompts) < len(self._padding):
-            self._padding = self._padding[prompts]
-            for layer in self._shared:
-                layer[:] = [part[prompts] for part in layer]
+    places: Tensor  # [2, sequences, key heads, tokens], among a layer's vectors
+    padding: Tensor  # [sequences, 1, 1, tokens]
 
-    def hold_place(self, place: int, room: int) -> bool:
-        """Makes `attend` write at `place` with fixed shapes, as a CUDA graph needs. True if the shapes are new."""
-        capacity, device = self._own[0][0].shape[2], self._slots.device
-        if is_new := self._place is None or place >= capacity:
-            for layer in self._own:
-                layer[:] = [F.pad(part, (0, 0, 0, _aligned(room) - capacity)) for part in layer]
-            self._place = torch.zeros(1, dtype=torch.long, device=device)
-            self._unwritten = torch.ones(_aligned(room), dtype=torch.bool, device=device)
-        assert self._place is not None
-        self._place.fill_(place)
-        self._unwritten[: place + 1].fill_(False)
-        return is_new
 
-    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        """Appends one token to every row. Takes and returns `[rows, heads, dim]`."""
-        own_keys, own_values = self._append(layer, key, value)
-        shared_keys, shared_values = self._shared[layer]
-        query = query.unflatten(1, (key.shape[1], -1))  # [rows, key heads, queries per key head, dim]
-        shared_scores = self._matmul(self._by_prompt(query), shared_keys.mT)
-        shared_scores.masked_fill_(self._padding[:, None, None], -torch.inf)
-        own_scores = self._matmul(query, own_keys.mT)
-        if self._place is not None:
-            own_scores.masked_fill_(self._unwritten, -torch.inf)
-        scores = torch.cat([self._by_row(shared_scores), own_scores], dim=-1)
-        weights = scores.mul_(scale).softmax(-1).to(value.dtype)
-        shared_weights, own_weights = weights.split([shared_keys.shape[2], own_keys.shape[2]], dim=-1)
-        output = self._by_row(self._matmul(self._by_prompt(shared_weights), shared_values))
-        return (output + self._matmul(own_weights, own_values)).flatten(1, 2).to(value.dtype)
+class TorchDecodeAttention:
+    """Runs on any device. Its shapes follow the rows' lengths, so a CUDA graph cannot hold it."""
 
-    def _append(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        if self._place is not None:
-            keys, values = self._own[layer]
-            return keys.index_copy_(2, self._place, key[:, :, None]), values.index_copy_(
-                2, self._place, value[:, :, None]
-            )
-        filled = self._filled[layer]
-        if filled == self._own[layer][0].shape[2]:
-            self._own[layer] = [F.pad(part, (0, 0, 0, filled)) for part in self._own[layer]]
-        keys, values = self._own[layer]
-        keys[:, :, filled], values[:, :, filled] = key, value
-        self._filled[layer] += 1
-        return keys[:, :, : filled + 1], values[:, :, : filled + 1]
+    def __init__(self, cache: PagedCache) -> None:
+        self._cache = cache
+        self._elementwise = TorchElementwise()
+
+    def load(self, rows: Sequence[CachedRow]) -> None:
+        device = self._cache.device
+        groups = [list(group) for _, group in groupby(rows, lambda row: row.prompt)]
+        prompts = [group[0].prompt for group in groups]
+        self._group_size = max(map(len, groups))
+        places = [
+            number * self._group_size + place for number, group in enumerate(groups) for place in range(len(group))
+        ]
+        self._places = torch.tensor(places, device=device)  # of each row, among groups that are padded to one size
+        self._new_slots = torch.tensor([row.own.slot(row.own.length) for row in rows], device=device)
+        self._prompts = self._padded(prompts, [prompt.length for prompt in prompts])
+        self._own = self._padded([row.own for row in rows], [row.own.length + 1 for row in rows])
+
+    def __call__(
+        self, layer: int, qkv: Sequence[Tensor], rotary: Rotary, norms: HeadNorms | None, scale: float
+    ) -> Tensor:
+        shape = self._cache.shape
+        query, key, value = (part.unflatten(1, (-1, shape.head_size)) for part in qkv)
+        if norms:
+            query = self._normed(query, norms.query_weight, norms.eps)
+            key = self._normed(key, norms.key_weight, norms.eps)
+        rotated = self._elementwise.rotate(torch.cat([query, key], dim=1), rotary)
+        query, key = rotated.split([shape.heads, shape.key_heads], dim=1)
+        self._cache.write(layer, self._new_slots, key, value)
+
+        query = (widen(query) * scale).unflatten(1, (shape.key_heads, -1))
+        prompt_keys, prompt_values = self._gather(layer, self._prompts)
+        own_keys, own_values = self._gather(layer, self._own)
+        prompt_scores = (self._by_prompt(query) @ prompt_keys.mT).masked_fill_(self._prompts.padding, -torch.inf)
+        own_scores = (query @ own_keys.mT).masked_fill_(self._own.padding, -torch.inf)
+        weights = torch.cat([self._by_row(prompt_scores), own_scores], dim=-1).softmax(-1)
+        prompt_weights, own_weights = weights.split([prompt_keys.shape[2], own_keys.shape[2]], dim=-1)
+        output: Tensor = self._by_row(self._by_prompt(prompt_weights) @ prompt_values) + own_weights @ own_values
+        return output.flatten(1).to(value.dtype)
+
+    def _normed(self, heads: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return self._elementwise.norm(heads.flatten(0, 1), None, weight, eps).normed.view(heads.shape)
+
+    def _padded(self, sequences: Sequence[CachedSequence], lengths: Sequence[int]) -> _Keys:
+        most_pages = max(len(sequence.pages) for sequence in sequences)
+        pages = torch.tensor([sequence.pages + [0] * (most_pages - len(sequence.pages)) for sequence in sequences])
+        last = torch.tensor(lengths)[:, None] - 1
+        tokens = torch.arange(max(lengths))
+        # Padding repeats the last token, because a slot that was never written may hold NaN.
+        written = tokens.minimum(last)
+        slots = pages.gather(1, written // PAGE_SIZE) * PAGE_SIZE + written % PAGE_SIZE
+        key_heads = self._cache.shape.key_heads
+        within_slot = torch.arange(2 * key_heads).view(2, 1, key_heads, 1)
+        index = slots[:, None] * 2 * key_heads + within_slot
+        padding = (tokens > last)[:, None, None]
+        return _Keys(index.to(self._cache.device), padding.to(self._cache.device))
+
+    def _gather(self, layer: int, sequences: _Keys) -> tuple[Tensor, Tensor]:
+        """Returns keys and values as `[sequences, key heads, tokens, head size]`."""
+        vectors = self._cache.layers[layer].flatten(0, 2)
+        found = widen(vectors.index_select(0, sequences.places.flatten())).view(*sequences.places.shape, -1)
+        return found[0], found[1]
 
     def _by_prompt(self, rows: Tensor) -> Tensor:
-        """`[rows, heads, n, x]` to `[prompts, heads, group_size * n, x]`, with zeros where a row has left."""
-        slots = len(self._padding) * self._group_size
-        if len(rows) < slots:
-            rows = rows.new_zeros(slots, *rows.shape[1:]).index_copy_(0, self._slots, rows)
+        """Turns `[rows, key heads, n, x]` into `[prompts, key heads, group size * n, x]`, padded with zeros."""
+        places = len(self._prompts.padding) * self._group_size
+        if len(rows) < places:
+            rows = rows.new_zeros(places, *rows.shape[1:]).index_copy_(0, self._places, rows)
         return torch.unflatten(rows, 0, (-1, self._group_size)).transpose(1, 2).flatten(2, 3)
 
     def _by_row(self, prompts: Tensor) -> Tensor:
+        """Undoes `_by_prompt`."""
         rows = torch.unflatten(prompts, 2, (self._group_size, -1)).transpose(1, 2).flatten(0, 1)
-        return rows if len(rows) == len(self._slots) else rows[self._slots]
-
-
-def _aligned(tokens: int) -> int:
-    return -(-tokens // _ALIGNMENT) * _ALIGNMENT
+        return rows if len(rows) == len(self._places) else rows[self._places]

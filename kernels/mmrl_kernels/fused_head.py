@@ -43,7 +43,7 @@ def fused_logprobs(
 
 def _chunks(hidden: Tensor, weight: Tensor, size: int | None) -> list[slice]:
     # On a GPU, smaller chunks would spend as long adding to the fp32 weight gradient as multiplying.
-    size = size or (2048 if hidden.is_cuda else max(64, (1 << 26) // len(weight)))
+    size = size or (2048 if hidden.is_cuda else min(512, max(64, (1 << 26) // len(weight))))
     return [slice(start, start + size) for start in range(0, len(hidden), size)]
 
 

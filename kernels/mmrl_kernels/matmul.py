@@ -1,13 +1,9 @@
 """Matrix products whose result is never rounded to 16 bits."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
 from mmrl_kernels.linear import matmul
-
-Matmul = Callable[[Tensor, Tensor], Tensor]
 
 
 def _has_wide_output(operand: Tensor) -> bool:
@@ -18,18 +14,11 @@ def widen(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
-def widened_matmul(left: Tensor, right: Tensor) -> Tensor:
-    return matmul(widen(left), widen(right)) if right.ndim == 2 else widen(left) @ widen(right)
-
-
 def wide_matmul(left: Tensor, right: Tensor) -> Tensor:
-    """`left @ right` in fp32 or wider, for two matrices or two equal batches of them."""
-    if not _has_wide_output(left):
-        return widened_matmul(left, right)
-    if left.ndim == 2:
+    """Multiplies two matrices, and returns the result in fp32 or wider."""
+    if _has_wide_output(left):
         return torch.mm(left, right, out_dtype=torch.float32)
-    product = torch.bmm(left.flatten(0, -3), right.flatten(0, -3), out_dtype=torch.float32)
-    return product.view(*left.shape[:-1], -1)
+    return matmul(widen(left), widen(right))
 
 
 def add_matmul_(total: Tensor, left: Tensor, right: Tensor) -> None:

@@ -35,6 +35,20 @@ def masked_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, sc
     return torch.einsum("hqk,khd->qhd", weights, value)
 
 
+def rms_norm(rows: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return rows / (rows.square().mean(-1, keepdim=True) + eps).sqrt() * weight
+
+
+def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Takes heads as `[tokens, heads, dim]`, and cosines and sines as `[tokens, dim]`."""
+    first, second = heads.chunk(2, dim=-1)
+    return heads * cos[:, None] + torch.cat([-second, first], dim=-1) * sin[:, None]
+
+
+def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    return gate * gate.sigmoid() * up
+
+
 def relative_error(found: Tensor, expected: Tensor) -> float:
     found, expected = found.detach().cpu().double(), expected.detach().cpu().double()
     return float((found - expected).norm() / expected.norm().clamp(min=1e-30))

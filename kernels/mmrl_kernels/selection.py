@@ -2,33 +2,55 @@
 
 import importlib.metadata
 import importlib.util
-from collections.abc import Callable, Sequence
+import os
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
-from mmrl_kernels.accuracy import attention_error, decoding_error, loss_error
+from mmrl_kernels import accuracy
+from mmrl_kernels.decode import DecodeAttention, TorchDecodeAttention
+from mmrl_kernels.elementwise import Elementwise, TorchElementwise
 from mmrl_kernels.linear import has_onednn, onednn_fault
-from mmrl_kernels.matmul import Matmul, wide_matmul, widened_matmul
+from mmrl_kernels.paged_cache import AttentionShape, PagedCache
+from mmrl_kernels.sampling import SampleTokens, torch_sample
 from mmrl_kernels.softmax import Softmax, TorchSoftmax
-from mmrl_kernels.varlen import Varlen, flash_attn_varlen, sdpa_varlen, torch_varlen, torch_varlen_ungrouped
+from mmrl_kernels.varlen import Varlen, flash_package_varlen, sdpa_varlen, torch_varlen, torch_varlen_ungrouped
 
+TRITON = "Triton"
+INTERPRET = "MMRL_INTERPRET_KERNELS"  # with this and TRITON_INTERPRET set to 1, a CPU runs the Triton kernels, slowly
+# The module of each package that is used if it is installed, the fastest first.
+FLASH_PACKAGES = {"flash-attn-3": "flash_attn_interface", "flash-attn": "flash_attn"}
 VARLEN: dict[str, Varlen] = {
-    "flash-attn": flash_attn_varlen,
+    **{name: partial(flash_package_varlen, module) for name, module in FLASH_PACKAGES.items()},
     "torch varlen": torch_varlen,
     "torch varlen with repeated keys": torch_varlen_ungrouped,
     "SDPA": sdpa_varlen,
 }
-DECODING: dict[str, Matmul] = {"16-bit decoding": wide_matmul, "fp32 decoding": widened_matmul}
 # Rounding to bf16 alone gives about 0.004; a wrong mask or a wrong formula gives more than 0.1.
 TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 2e-2}
+_TRITON_KINDS = "loss", "layers", "decoding", "sampling"
+
+
+@dataclass(frozen=True)
+class ModelShape:
+    """The sizes at which the kernels are checked. The defaults are Qwen2.5-VL-3B's."""
+
+    hidden_size: int = 2048
+    attention: AttentionShape = AttentionShape(heads=16, key_heads=2, head_size=128)  # noqa: RUF009  (it is frozen)
+    head_sizes: Sequence[int] = (128,)  # of the language model and the vision encoder
 
 
 @dataclass(frozen=True)
 class Kernels:
+    """Names the kernel of each kind. The defaults are plain torch, and run anywhere."""
+
     attention: str = "SDPA"
     loss: str = "chunked torch"
-    decoding: str = "fp32 decoding"
+    layers: str = "torch"
+    decoding: str = "torch"
+    sampling: str = "torch"
     fallbacks: tuple[str, ...] = ()  # why each faster kernel was passed over; callers must show these
 
     @property
@@ -36,61 +58,83 @@ class Kernels:
         return VARLEN[self.attention]
 
     @property
-    def decoding_matmul(self) -> Matmul:
-        return DECODING[self.decoding]
-
-    @property
     def softmax(self) -> Softmax:
-        return _softmax(self.loss)
-
-
-def select_kernels(device: torch.device, dtype: torch.dtype, head_sizes: Sequence[int] = (128,)) -> Kernels:
-    if device.type != "cuda":
-        fault = onednn_fault() if has_onednn(torch.empty(0, device=device, dtype=dtype)) else None
-        return Kernels(fallbacks=(f"oneDNN is not used: {fault}",) if fault else ())
-    attention = ["flash-attn"] * bool(importlib.util.find_spec("flash_attn")) + [
-        "torch varlen",
-        "torch varlen with repeated keys",
-    ]
-    return try_kernels(attention, ["Triton"], device, dtype, head_sizes)
-
-
-def try_kernels(
-    attention: Sequence[str], loss: Sequence[str], device: torch.device, dtype: torch.dtype, head_sizes: Sequence[int]
-) -> Kernels:
-    """The first candidate of each kind that matches its reference, or else the plain torch one."""
-    fallbacks = []
-
-    def first_sound(candidates: Sequence[str], plain: str, measure: Callable[[str], float]) -> str:
-        for name in candidates:
-            try:
-                error = measure(name)
-            except ImportError as failure:
-                fallbacks.append(f"{name} is not used: {_import_advice(name, failure)}")
-            except Exception as failure:  # compilers and drivers fail in many ways
-                fallbacks.append(f"{name} is not used: it failed with {type(failure).__name__}: {failure}")
-            else:
-                if error <= TOLERANCE[dtype]:
-                    return name
-                fallbacks.append(f"{name} is not used: it differs from its reference by {error:.2g}")
-        return plain
-
-    chosen = (
-        first_sound(
-            attention, Kernels.attention, lambda name: attention_error(VARLEN[name], device, dtype, head_sizes)
-        ),
-        first_sound(loss, Kernels.loss, lambda name: loss_error(_softmax(name), device, dtype)),
-        first_sound(["16-bit decoding"], Kernels.decoding, lambda name: decoding_error(DECODING[name], device, dtype)),
-    )
-    return Kernels(*chosen, tuple(fallbacks))
-
-
-def _softmax(name: str) -> Softmax:
-    if name == "Triton":
+        if self.loss != TRITON:
+            return TorchSoftmax()
         from mmrl_kernels.triton_softmax import TritonSoftmax
 
         return TritonSoftmax()
-    return TorchSoftmax()
+
+    @property
+    def elementwise(self) -> Elementwise:
+        if self.layers != TRITON:
+            return TorchElementwise()
+        from mmrl_kernels.triton_elementwise import TritonElementwise
+
+        return TritonElementwise()
+
+    @property
+    def sample(self) -> SampleTokens:
+        if self.sampling != TRITON:
+            return torch_sample
+        from mmrl_kernels.triton_sampling import triton_sample
+
+        return triton_sample
+
+    def decode_attention(self, cache: PagedCache, size: int) -> DecodeAttention:
+        if self.decoding != TRITON:
+            return TorchDecodeAttention(cache)
+        from mmrl_kernels.triton_decode import TritonDecodeAttention
+
+        return TritonDecodeAttention(cache, size)
+
+
+def select_kernels(device: torch.device, dtype: torch.dtype, shape: ModelShape | None = None) -> Kernels:
+    candidates = {kind: [TRITON] for kind in _TRITON_KINDS}
+    if device.type == "cuda":
+        installed = [name for name, module in FLASH_PACKAGES.items() if importlib.util.find_spec(module)]
+        candidates["attention"] = [*installed, "torch varlen", "torch varlen with repeated keys"]
+    elif os.environ.get(INTERPRET) != "1":
+        fault = onednn_fault() if has_onednn(torch.empty(0, device=device, dtype=dtype)) else None
+        return Kernels(fallbacks=(f"oneDNN is not used: {fault}",) if fault else ())
+    return try_kernels(candidates, device, dtype, shape or ModelShape())
+
+
+def try_kernels(
+    candidates: Mapping[str, Sequence[str]], device: torch.device, dtype: torch.dtype, shape: ModelShape
+) -> Kernels:
+    """Takes the first candidate of each kind that matches its reference, or else the plain torch kernel."""
+    checks: dict[str, Callable[[Kernels], float]] = {
+        "attention": lambda tried: accuracy.attention_error(tried.varlen, device, dtype, shape.head_sizes),
+        "loss": lambda tried: accuracy.loss_error(tried.softmax, device, dtype),
+        "layers": lambda tried: accuracy.elementwise_error(
+            tried.elementwise, device, dtype, shape.hidden_size, shape.attention
+        ),
+        "decoding": lambda tried: accuracy.decoding_error(tried.decode_attention, device, dtype, shape.attention),
+        "sampling": lambda tried: accuracy.sampling_error(tried.sample, device),
+    }
+    chosen: dict[str, str] = {}
+    fallbacks = []
+    for kind, names in candidates.items():
+        # Logits are in fp32 whatever the model's precision.
+        tolerance = TOLERANCE[torch.float32 if kind == "sampling" else dtype]
+        for name in names:
+            fault = _fault(checks[kind], Kernels(**{kind: name}, fallbacks=()), name, tolerance)
+            if fault is None:
+                chosen[kind] = name
+                break
+            fallbacks.append(f"{name} is not used for {kind}: {fault}")
+    return Kernels(**chosen, fallbacks=tuple(fallbacks))
+
+
+def _fault(check: Callable[[Kernels], float], tried: Kernels, name: str, tolerance: float) -> str | None:
+    try:
+        error = check(tried)
+    except ImportError as failure:
+        return _import_advice(name, failure)
+    except Exception as failure:  # compilers and drivers fail in many ways
+        return f"it failed with {type(failure).__name__}: {failure}"
+    return None if error <= tolerance else f"it differs from its reference by {error:.2g}"
 
 
 def _import_advice(name: str, failure: ImportError) -> str:
@@ -100,5 +144,5 @@ def _import_advice(name: str, failure: ImportError) -> str:
         return f"it cannot be imported ({failure})"
     return (
         f"version {version} is installed but does not load beside torch {torch.__version__} ({failure}). "
-        f"Rebuild it for this torch: pip install --force-reinstall --no-deps --no-build-isolation --no-cache-dir {name}"
+        f"Remove it, and mmrl uses torch's own kernel: pip uninstall {name}"
     )

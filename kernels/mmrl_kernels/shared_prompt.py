@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mmrl_kernels.transfer import upload
 from mmrl_kernels.varlen import Segments, Varlen
 
 # A prompt's length and the lengths of its completions.
@@ -34,7 +35,7 @@ class Layout:
                 keys.append(prompt_length + length)
                 index += [prompt, torch.arange(start, start + length)]
                 start += length
-        key_index = torch.cat(index).to(device) if queries != keys else None
+        key_index = upload(torch.cat(index), device) if queries != keys else None
         return cls(Segments.of(queries, keys, causal=True, device=device), key_index)
 
 

@@ -17,7 +17,7 @@ _MASKED_LOGIT = tl.constexpr(MASKED_LOGIT)
 
 
 @triton.jit
-def _load_block(
+def load_allowed_logits(
     row_logits: tl.tensor, bans: tl.tensor, early: tl.tensor, columns: tl.tensor, VOCABULARY: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     inside = columns < VOCABULARY
@@ -42,7 +42,7 @@ def statistics_kernel(
     total = tl.full((), 0.0, tl.float32)  # sum of exp(shifted)
     weighted = tl.full((), 0.0, tl.float32)  # sum of shifted * exp(shifted)
     for start in range(0, VOCABULARY, BLOCK):
-        block, allowed = _load_block(row_logits, bans, row_early, start + tl.arange(0, BLOCK), VOCABULARY)
+        block, allowed = load_allowed_logits(row_logits, bans, row_early, start + tl.arange(0, BLOCK), VOCABULARY)
         new_peak = tl.maximum(peak, tl.max(block))
         drop = (peak - new_peak) * inverse_temperature
         shifted = (block - new_peak) * inverse_temperature
@@ -50,7 +50,7 @@ def statistics_kernel(
         weighted = tl.exp(drop) * (weighted + drop * total) + tl.sum(weights * shifted)
         total = tl.exp(drop) * total + tl.sum(weights)
         peak = new_peak
-    chosen, _ = _load_block(row_logits, bans, row_early, tl.load(ids + row), VOCABULARY)
+    chosen, _ = load_allowed_logits(row_logits, bans, row_early, tl.load(ids + row), VOCABULARY)
     log_sum = tl.log(total)
     tl.store(found + 4 * row, peak)
     tl.store(found + 4 * row + 1, log_sum)
@@ -75,7 +75,7 @@ def gradient_kernel(
     peak, log_sum = tl.load(scalars + 5 * row), tl.load(scalars + 5 * row + 1)
     entropy = tl.load(scalars + 5 * row + 2)
     d_logprob, d_entropy = tl.load(scalars + 5 * row + 3), tl.load(scalars + 5 * row + 4)
-    block, allowed = _load_block(logits + row * VOCABULARY, bans, tl.load(early + row), columns, VOCABULARY)
+    block, allowed = load_allowed_logits(logits + row * VOCABULARY, bans, tl.load(early + row), columns, VOCABULARY)
     logprobs = tl.where(allowed, (block - peak) * inverse_temperature - log_sum, 0.0)
     probabilities = tl.where(allowed, tl.exp(logprobs), 0.0)
     chosen = (columns == tl.load(ids + row)).to(tl.float32)

@@ -1,5 +1,6 @@
 """Attention over sequences laid end to end, on flash kernels or on SDPA."""
 
+import importlib
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,6 +10,8 @@ from itertools import accumulate
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from mmrl_kernels.transfer import upload
 
 
 @dataclass(frozen=True)
@@ -24,7 +27,7 @@ class Segments:
     @classmethod
     def of(cls, queries: Sequence[int], keys: Sequence[int], causal: bool, device: torch.device) -> "Segments":
         def starts(lengths: Sequence[int]) -> Tensor:
-            return torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=device)
+            return upload(torch.tensor([0, *accumulate(lengths)], dtype=torch.int32), device)
 
         return cls(starts(queries), starts(keys), max(queries), max(keys), causal)
 
@@ -125,11 +128,11 @@ def torch_varlen_ungrouped(query: Tensor, key: Tensor, value: Tensor, segments: 
     return torch_varlen(query, key, value, segments, scale)
 
 
-def flash_attn_varlen(query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float) -> Tensor:
-    """The flash-attn package's kernel: CUDA and 16-bit only."""
-    from flash_attn import flash_attn_varlen_func
-
-    output: Tensor = flash_attn_varlen_func(
+def flash_package_varlen(
+    module: str, query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float
+) -> Tensor:
+    """Calls FlashAttention 2 or 3 by its module's name: CUDA and 16-bit only."""
+    output: Tensor = importlib.import_module(module).flash_attn_varlen_func(
         query,
         key,
         value,

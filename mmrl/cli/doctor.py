@@ -11,7 +11,7 @@ from mmrl.errors import install_command, is_installed
 from mmrl.models.loading import pick_device, pick_dtype
 from mmrl_kernels.selection import select_kernels
 
-_PACKAGES = "mmrl", "torch", "transformers", "peft", "triton", "flash-attn", "deepspeed", "vllm", "av"
+_PACKAGES = "mmrl", "torch", "transformers", "peft", "triton", "flash-attn", "flash-attn-3", "deepspeed", "vllm", "av"
 
 
 def diagnose() -> Iterator[tuple[str, str]]:
@@ -27,17 +27,18 @@ def diagnose() -> Iterator[tuple[str, str]]:
     if device.type == "cuda":
         card = torch.cuda.get_device_properties(device)
         yield "device", f"{card.name}, {card.total_memory / 2**30:.0f} GiB"
-        attention = loss = "the fastest that matches its reference here"
+        attention = others = "the fastest that matches its reference here"
     else:
         reason = "torch finds no CUDA device" if torch.version.cuda else "this build of torch has no CUDA"
         yield "device", f"{device.type} with {torch.get_num_threads()} threads, because {reason}"
-        attention, loss = "flash kernels need a CUDA device", "Triton needs a CUDA device"
+        attention, others = "flash kernels need a CUDA device", "Triton needs a CUDA device"
     if dtype == torch.bfloat16:
         yield "precision", "bfloat16, with float32 master weights"
     else:
         yield "precision", "float32, because bfloat16 pays only on a CUDA device that has it"
     yield "attention", f"{kernels.attention}: {attention}"
-    yield "loss", f"{kernels.loss}: {loss}"
+    for kind in "loss", "layers", "decoding", "sampling":
+        yield kind, f"{getattr(kernels, kind)}: {others}"
     yield from (("warning", reason) for reason in kernels.fallbacks)
     if device.type != "cuda":
         yield "rollout", "built-in, because vLLM pays only on a GPU"

@@ -94,9 +94,9 @@ class DataConfig(ConfigSection):
     max_bad_share: float = Field(default=0.2, ge=0, lt=1)
     """The share of a source's rows that may be bad before the run stops."""
     workers: NonNegativeInt | None = None
-    """Threads that decode ahead. By default a quarter of the cores, from 1 to 8."""
+    """Threads that decode and resize; as many tokenise. By default a quarter of the cores, from 1 to 8."""
     prefetch_mb: NonNegativeInt = 512
-    """Decoded media that may wait."""
+    """Resized media that may wait for its step."""
     decode_timeout: PositiveFloat = 120.0
     """Seconds before a video's decoder is killed."""
     video_decoder: Literal["pyav", "decord"] = "pyav"

@@ -4,6 +4,7 @@ import io
 import warnings
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
@@ -39,6 +40,36 @@ def open_image(source: Path | bytes) -> Image.Image:
         if image.mode == "RGB" and image.getexif().get(ExifTags.Base.Orientation, 1) == 1:
             return image
     return load_image(source)
+
+
+class LazyImage(Image.Image):
+    """An RGB image that knows its size, and decodes its source again only if somebody reads its pixels."""
+
+    def __init__(self, source: ImageSource, size: tuple[int, int], info: dict[Any, Any]) -> None:
+        super().__init__()
+        self._source = source
+        self._mode = "RGB"
+        self._size = size
+        self.info = info
+        self.is_loaded = False
+
+    def load(self) -> Any:
+        if not self.is_loaded:
+            image = load_image(self._source)
+            if image.size != self.size:
+                raise UserError(f"{self._source!s} was replaced after the model had seen it; restore it")
+            self.im = image.im
+            self.is_loaded = True
+        return super().load()
+
+    def __reduce__(self) -> Any:
+        if self.is_loaded:  # the pixels may have been drawn on
+            return Image.Image, (), self.__getstate__()
+        return LazyImage, (self._source, self.size, self.info)
+
+    def __eq__(self, other: object) -> bool:
+        """Pillow would call images of different classes unequal."""
+        return isinstance(other, Image.Image) and self.copy() == other.copy()
 
 
 def _formats() -> list[str]:

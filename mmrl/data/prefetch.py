@@ -1,50 +1,79 @@
-"""Decodes media in threads, ahead of the step that needs it."""
+"""Decodes and resizes media in threads, ahead of the step that needs it."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
+from typing import Protocol
+
+from PIL import Image
 
 from mmrl.config.schema import Config
-from mmrl.data.clips import Clip, read_clip
-from mmrl.data.images import load_image
+from mmrl.data.clips import read_clip
+from mmrl.data.images import LazyImage, load_image
 from mmrl.data.routing import Problem
 from mmrl.data.source import Source
+from mmrl.data.video import Clip, ResizedMedia
 from mmrl.errors import UserError, located
+from mmrl.frame import Frame
 from mmrl.task import makes_problems
 
 RowKey = tuple[Source, int]
 
 
+class Resizer(Protocol):
+    """The part of a model family that decides how large the model sees its media."""
+
+    def frames(self, images: Sequence[Image.Image], clips: Sequence[Clip]) -> list[Frame]: ...
+
+    def resize(self, images: Sequence[Image.Image], clips: Sequence[Clip]) -> ResizedMedia: ...
+
+
 @dataclass(frozen=True)
 class Decoded:
-    problem: Problem  # its images are open
-    clips: list[Clip] | None  # None if the task may yet cut the videos up
+    """A row with its media. Where the task may yet make other media from it, nothing is resized."""
 
-    @property
-    def size(self) -> int:
-        pictures = [*self.problem.sample.images, *(frame for clip in self.clips or [] for frame in clip.frames)]
-        return sum(4 * picture.width * picture.height for picture in pictures)
+    problem: Problem  # its sample has PIL images
+    frames: list[Frame] | None
+    resized: ResizedMedia | None
+    size: int  # in bytes, roughly
 
 
-def decode(problem: Problem, config: Config) -> Decoded:
+def decode(problem: Problem, config: Config, resizer: Resizer) -> Decoded:
     sample = problem.sample
     with located(sample.origin):
-        opened = replace(problem, sample=replace(sample, images=list(map(load_image, sample.images))))
+        images = [load_image(source) for source in sample.images]
         if makes_problems(problem.task):
-            return Decoded(opened, None)
-        return Decoded(opened, [read_clip(video, config) for video in sample.videos])
+            return Decoded(replace(problem, sample=replace(sample, images=images)), None, None, _bytes(images))
+        clips = [read_clip(video, config) for video in sample.videos]
+        frames = resizer.frames(images, clips)
+        resized = resizer.resize(images, clips)
+    # Few tasks read the pixels, and a step's photos at full size would take gigabytes.
+    lazy = [LazyImage(source, image.size, image.info) for source, image in zip(sample.images, images, strict=True)]
+    embedded = [source for source in sample.images if isinstance(source, Image.Image)]
+    size = _bytes([*resized.pictures, *embedded])
+    return Decoded(replace(problem, sample=replace(sample, images=lazy)), frames, resized, size)
+
+
+def worker_count(config: Config) -> int:
+    if config.data.workers is None:
+        return min(8, max(1, (os.cpu_count() or 1) // 4))
+    return config.data.workers
+
+
+def _bytes(pictures: Iterable[Image.Image]) -> int:
+    return sum(4 * picture.width * picture.height for picture in pictures)
 
 
 class Prefetcher:
-    """Only decoding leaves the calling thread. Tasks' hooks do not, so the workers cannot change a run's results."""
+    """Tasks' hooks never leave the calling thread, so the workers cannot change a run's results."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, resizer: Resizer) -> None:
         self._config = config
-        workers = config.data.workers
-        self._workers = min(8, max(1, (os.cpu_count() or 1) // 4)) if workers is None else workers
+        self._resizer = resizer
+        self._workers = worker_count(config)
         self._pool = ThreadPoolExecutor(max(1, self._workers), "mmrl-decode")
         self._waiting: dict[RowKey, Future[Decoded]] = {}
         self._largest = 0
@@ -53,7 +82,7 @@ class Prefetcher:
         """Raises UserError for a bad row. `upcoming` is read only as far as memory allows."""
         future = self._waiting.pop(row, None)
         self._start(upcoming)
-        decoded = future.result() if future else decode(row[0].problem(row[1]), self._config)
+        decoded = future.result() if future else decode(row[0].problem(row[1]), self._config, self._resizer)
         self._largest = max(self._largest, decoded.size, 1)
         return decoded
 
@@ -65,4 +94,4 @@ class Prefetcher:
         for row in wanted:
             if row not in self._waiting:
                 with suppress(UserError):  # raised again when the row is taken
-                    self._waiting[row] = self._pool.submit(decode, row[0].problem(row[1]), self._config)
+                    self._waiting[row] = self._pool.submit(decode, row[0].problem(row[1]), self._config, self._resizer)

@@ -28,6 +28,18 @@ class Clip:
 
 
 @dataclass(frozen=True)
+class ResizedMedia:
+    """A row's images and clips at the size that the model reads."""
+
+    images: list[Image.Image]
+    clips: list[Clip]
+
+    @property
+    def pictures(self) -> list[Image.Image]:
+        return [*self.images, *(frame for clip in self.clips for frame in clip.frames)]
+
+
+@dataclass(frozen=True)
 class _Timeline:
     """Read from the packets, because headers can lack or misstate the length."""
 

@@ -5,7 +5,7 @@ import hashlib
 import math
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar
@@ -17,9 +17,10 @@ from torch import Tensor, nn
 from transformers.video_utils import VideoMetadata
 
 from mmrl.config.model import ModelConfig
-from mmrl.data.video import Clip
+from mmrl.data.video import Clip, ResizedMedia
 from mmrl.errors import UserError
 from mmrl.frame import Frame
+from mmrl.models.pixels import AS_BYTES, Normalisation
 from mmrl.sample import IMAGE_MARKER, VIDEO_MARKER, Message
 
 Size = tuple[int, int]  # width, height
@@ -31,11 +32,12 @@ _CONTENT_TYPES = {IMAGE_MARKER: "image", VIDEO_MARKER: "video"}
 class EncodedPrompt:
     ids: Tensor  # [tokens]
     positions: Tensor  # [axes, tokens]: three axes with M-RoPE, else one
-    inputs: dict[str, Tensor]  # all that the stock model takes, as a batch of one
+    inputs: dict[str, Tensor]  # the processor's, as a batch of one; `inputs_for` makes them the stock model's
     text: str  # before placeholders are expanded
     media_key: bytes  # equal for prompts that show the same pixels; empty without media
     pictures: list[Image.Image]  # every image and frame, at the size that the processor was given
     videos: list[dict[str, Any]]  # each one's metadata
+    normalisations: Mapping[str, Normalisation]  # of the inputs that hold pixels as bytes
     features: Tensor | None = None  # a frozen tower's, once known
 
     def __getstate__(self) -> dict[str, Any]:
@@ -53,7 +55,17 @@ class EncodedPrompt:
         return int(self.positions.max()) + 1
 
     def inputs_for(self, device: torch.device, dtype: torch.dtype) -> dict[str, Tensor]:
-        return {name: each.to(device, dtype if "pixel_values" in name else None) for name, each in self.inputs.items()}
+        return {name: self.input_for(name, device, dtype) for name in self.inputs}
+
+    def input_for(self, name: str, device: torch.device, dtype: torch.dtype) -> Tensor:
+        if name in self.normalisations:
+            return self.normalisations[name].apply(self.inputs[name], device, dtype)
+        return self.inputs[name].to(device, dtype if "pixel_values" in name else None)
+
+    @property
+    def pixel_count(self) -> int:
+        """Counts the values that the vision encoder reads."""
+        return sum(value.numel() for name, value in self.inputs.items() if "pixel_values" in name)
 
     @property
     def think_opened(self) -> bool:
@@ -109,18 +121,42 @@ class Family:
             frames.append(replace(still, times=clip.times, duration=clip.duration))
         return frames
 
+    @cached_property
+    def normalisations(self) -> dict[str, Normalisation]:
+        """Names the inputs that the processor leaves as bytes, with what is then still to be done to them."""
+        return {}
+
+    def resize(self, images: Sequence[Image.Image], clips: Sequence[Clip]) -> ResizedMedia:
+        if clips and getattr(self.processor, "video_processor", None) is None:
+            raise UserError(f"{self.limits.name} cannot read video; give the row its frames as `images`")
+        resized_clips = [
+            replace(clip, frames=[self._resized(frame, self.limits.video.max_pixels) for frame in clip.frames])
+            for clip in clips
+        ]
+        return ResizedMedia([self._resized(image, self.limits.max_pixels) for image in images], resized_clips)
+
     def encode(
         self, messages: Sequence[Message], images: Sequence[Image.Image], clips: Sequence[Clip]
     ) -> EncodedPrompt:
+        return self.encode_resized(messages, self.resize(images, clips))
+
+    def encode_resized(self, messages: Sequence[Message], media: ResizedMedia) -> EncodedPrompt:
         escaped = [Message(message.role, _defused(self._control_token, message.content)) for message in messages]
-        text, inputs, shown = self.process(escaped, images, clips)
-        digest = hashlib.sha256(repr((len(images), [len(clip.frames) for clip in clips])).encode())
+        text, inputs, shown = self.process(escaped, media)
+        digest = hashlib.sha256(repr((len(media.images), [len(clip.frames) for clip in media.clips])).encode())
         digest.update("".join(MARKERS.findall("".join(message.content for message in messages))).encode())
         for picture in shown:
             digest.update(repr(picture.size).encode() + picture.tobytes())
-        key = digest.digest() if shown else b""
-        videos = list(map(_metadata, clips))
-        return EncodedPrompt(inputs["input_ids"][0], self.positions(inputs), inputs, text, key, shown, videos)
+        return EncodedPrompt(
+            ids=inputs["input_ids"][0],
+            positions=self.positions(inputs),
+            inputs=inputs,
+            text=text,
+            media_key=digest.digest() if shown else b"",
+            pictures=shown,
+            videos=[self.video_metadata(clip) for clip in media.clips],
+            normalisations=self.normalisations,
+        )
 
     def encode_reply(self, text: str) -> list[int]:
         """As the chat template would write it after a prompt, with the token that ends the turn."""
@@ -142,23 +178,25 @@ class Family:
         return lead if lead.isspace() else "", ends[0] if ends else self.tokenizer.eos_token_id
 
     def process(
-        self, messages: Sequence[Message], images: Sequence[Image.Image], clips: Sequence[Clip]
+        self, messages: Sequence[Message], media: ResizedMedia
     ) -> tuple[str, dict[str, Tensor], list[Image.Image]]:
-        """The chat text, the stock model's inputs, and every picture as the processor was given it."""
-        if clips and getattr(self.processor, "video_processor", None) is None:
-            raise UserError(f"{self.limits.name} cannot read video; give the row its frames as `images`")
-        pictures = [self.resized(image, self.limits.max_pixels) for image in images]
-        videos = [[self.resized(frame, self.limits.video.max_pixels) for frame in clip.frames] for clip in clips]
-        media: dict[str, Any] = {"images": pictures} if pictures else {}
-        if clips:
-            metadata = [VideoMetadata(**_metadata(clip)) for clip in clips]
-            media |= {"videos": videos, "video_metadata": metadata, "do_sample_frames": False}
+        """Returns the chat text, the processor's output, and every picture in the order that the processor got it."""
+        options: dict[str, Any] = {"images": media.images} if media.images else {}
+        if media.clips:
+            options["videos"] = [clip.frames for clip in media.clips]
+            options["video_metadata"] = [VideoMetadata(**self.video_metadata(clip)) for clip in media.clips]
+            options["do_sample_frames"] = False
         text = self.chat_text(messages)
-        inputs = self.run_processor(self.processor, text, media)
-        return text, inputs, [*pictures, *(frame for video in videos for frame in video)]
+        return text, self.run_processor(self.processor, text, options), media.pictures
 
-    def resized(self, image: Image.Image, max_pixels: int) -> Image.Image:
-        return image.resize(self.fit(image.size, max_pixels), Image.Resampling.BICUBIC)
+    def video_metadata(self, clip: Clip) -> dict[str, Any]:
+        # Counting in milliseconds carries the true times through, also where frames are unevenly spaced.
+        return {
+            "total_num_frames": max(1, round(clip.duration * 1000)),
+            "fps": 1000.0,
+            "duration": clip.duration,
+            "frames_indices": [round(time * 1000) for time in clip.times],
+        }
 
     def chat_text(self, messages: Sequence[Message], asks: bool = True) -> str:
         def content(text: str) -> list[dict[str, str]]:
@@ -169,6 +207,8 @@ class Family:
         return str(self.processor.apply_chat_template(conversation, add_generation_prompt=asks, tokenize=False))
 
     def run_processor(self, processor: Any, text: str, media: dict[str, Any]) -> dict[str, Tensor]:
+        if media and self.normalisations:
+            media = media | AS_BYTES
         inputs = processor(text=[text], add_special_tokens=self._lacks_start(text), return_tensors="pt", **media)
         return {name: value for name, value in inputs.items() if isinstance(value, Tensor)}
 
@@ -186,6 +226,10 @@ class Family:
     def check_for_vllm(self) -> None:
         """Raises UserError if vLLM cannot show the model what this config does."""
 
+    def most_video_tokens(self) -> int:
+        """Bounds the tokens of one video, or returns 0 if vLLM is given no video as such."""
+        return 0
+
     def limited_processor(self) -> Any:
         """A copy whose own defaults keep to the config's pixel limits, for use outside mmrl."""
         return copy.deepcopy(self.processor)
@@ -195,6 +239,9 @@ class Family:
         text = self.architecture.get_text_config()
         sizes = "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"
         return {"model_type": self.architecture.model_type} | {name: getattr(text, name, None) for name in sizes}
+
+    def _resized(self, image: Image.Image, max_pixels: int) -> Image.Image:
+        return image.resize(self.fit(image.size, max_pixels), Image.Resampling.BICUBIC)
 
     def _lacks_start(self, text: str) -> bool:
         return not (self.tokenizer.bos_token and text.startswith(self.tokenizer.bos_token))
@@ -211,12 +258,15 @@ class SharingFamily(Family, ABC):
         """A small architecture and the family's real processor, made offline."""
 
     @abstractmethod
-    def features(self, model: Any, prompt: EncodedPrompt) -> Tensor:
-        """One row for each placeholder, in the prompt's order, from one pass of the tower."""
+    def features(self, model: Any, prompts: Sequence[EncodedPrompt]) -> list[Tensor]:
+        """Runs the vision encoder on the prompts' media together. Each prompt gets a row for each placeholder.
 
-    def decoder_inputs(self, embeddings: Tensor, placeholders: Tensor, features: Tensor) -> dict[str, Any]:
-        """The language model's arguments for `embeddings [1, tokens, hidden]` with media at the `placeholders` mask."""
-        return {"inputs_embeds": embeddings.masked_scatter(placeholders[..., None], features)}
+        A row is as wide as the language model, or holds several such features side by side, as `MediaRows` describes.
+        """
+
+    @abstractmethod
+    def encoder_flops(self, model: Any, prompt: EncodedPrompt) -> float:
+        """Counts the matmul FLOPs of the vision encoder's forward pass."""
 
     def position_ids(self, positions: Tensor) -> Tensor:
         """`[axes, tokens]` in the shape that the language model takes."""
@@ -226,13 +276,3 @@ class SharingFamily(Family, ABC):
 def _defused(tokens: re.Pattern[str], text: str) -> str:
     """A zero-width space keeps a user's "<|im_end|>" from becoming that token."""
     return tokens.sub(lambda found: "\u200b".join(found[0]), text)
-
-
-def _metadata(clip: Clip) -> dict[str, Any]:
-    # Counting in milliseconds carries the true times through, also where frames are unevenly spaced.
-    return {
-        "total_num_frames": max(1, round(clip.duration * 1000)),
-        "fps": 1000.0,
-        "duration": clip.duration,
-        "frames_indices": [round(time * 1000) for time in clip.times],
-    }

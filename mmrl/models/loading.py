@@ -12,6 +12,7 @@ import transformers
 from mmrl.config.model import ModelConfig
 from mmrl.errors import UserError, located, suggestion
 from mmrl.models.adapters import adapter_base, merged
+from mmrl.models.decoder import has_plain_layers
 from mmrl.models.family import Family, SharingFamily
 from mmrl.models.qwen2_5_vl import Qwen25VL
 from mmrl.models.qwen2_vl import Qwen2VL
@@ -45,10 +46,11 @@ def load_family(config: ModelConfig) -> Family:
         processor = transformers.AutoProcessor.from_pretrained(config.name, trust_remote_code=False)
         if not getattr(processor, "chat_template", None):
             raise ValueError("it has no chat template, as an instruction-tuned checkpoint would")
+    known = [family for family in FAMILIES if family.model_type == architecture.model_type]
     # Sliding windows and recurrent layers do not follow the shared-prompt mask.
-    plain_layers = set(getattr(architecture.get_text_config(), "layer_types", None) or []) <= {"full_attention"}
-    known = [family for family in FAMILIES if family.model_type == architecture.model_type and plain_layers]
-    return (known[0] if known else Family)(architecture, processor, config)
+    if known and has_plain_layers(architecture.get_text_config()):
+        return known[0](architecture, processor, config)
+    return Family(architecture, processor, config)
 
 
 def load_weights(family: Family, device: torch.device, dtype: torch.dtype) -> Any:

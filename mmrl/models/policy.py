@@ -3,23 +3,27 @@
 import copy
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from mmrl.config.schema import Config
 from mmrl.config.stages import stages_of
-from mmrl.models.attention import Attend, install_attention
+from mmrl.models.attention import install_encoder_attention
+from mmrl.models.decoder import Attend, MediaRows, attention_shape, run_decoder
 from mmrl.models.family import EncodedPrompt, Family, SharingFamily
 from mmrl.models.feature_cache import FeatureCache
+from mmrl.models.joined import join_weights
 from mmrl.models.loading import load_weights, pick_device, pick_dtype
 from mmrl.models.sharding import Sharding
-from mmrl.models.shortcuts import skip_unread_rows, speed_up_layers
+from mmrl.models.shortcuts import speed_up_layers
 from mmrl.models.trainable import choose_trainable, enable_checkpointing
 from mmrl.reporting.console import notice
-from mmrl_kernels.selection import Kernels, select_kernels
+from mmrl_kernels.selection import Kernels, ModelShape, select_kernels
 from mmrl_kernels.softmax import BANNED, BANNED_EARLY
+from mmrl_kernels.transfer import upload
+
+_ENCODER_BATCH_PIXELS = 1 << 25  # values in one pass of the vision encoder: about 7,000 of Qwen2.5-VL's image tokens
 
 
 class Policy:
@@ -35,8 +39,10 @@ class Policy:
         self.kernels = self._install_kernels()
         self._adapter = choose_trainable(self.model, family.language_model(self.model), config.model, config.train.seed)
         if self.shares_prompts:
-            speed_up_layers(self.model, self.device)
-            skip_unread_rows(family.language_model(self.model).get_submodule("layers")[-1])  # type: ignore[index]
+            speed_up_layers(self.model, self.device, self.kernels)
+            join_weights(family.language_model(self.model))
+        # Features depend on their batch in the last bit. A CPU gains nothing from batches, and resumes bit for bit.
+        self.encoder_batch_pixels = 0 if self.device.type == "cpu" else _ENCODER_BATCH_PIXELS
         self._cache = None if config.model.train_vision else FeatureCache(config.train.feature_cache_mb << 20)
         self.original: Policy | None = None
         # Turning the adapters off gives only the model as loaded. For a later stage they are copied, and nothing else.
@@ -75,43 +81,59 @@ class Policy:
             with self.original.sharding.gathered([weight], to_change=True):
                 weight.copy_(weights[name])
 
-    def features(self, prompt: EncodedPrompt) -> Tensor | None:
-        assert isinstance(self.family, SharingFamily)
-        if not prompt.media_key:
-            return None
+    def cache_features(self, prompts: Sequence[EncodedPrompt]) -> None:
+        """Gives each prompt a frozen vision encoder's features, so that no later pass has to wait for them."""
+        if self._cache is None or not self.shares_prompts:
+            return
+        missing = [prompt for prompt in prompts if prompt.media_key and prompt.features is None]
+        by_key = {prompt.media_key: prompt for prompt in missing}
+        found = {key: self._cache.get(key) for key in by_key}
+        new = [prompt for key, prompt in by_key.items() if found[key] is None]
+        for prompt, features in zip(new, self._encode_media(new), strict=True):
+            found[prompt.media_key] = features
+            self._cache.add(prompt.media_key, features)
+        for prompt in missing:
+            prompt.features = found[prompt.media_key]
+
+    def features(self, prompts: Sequence[EncodedPrompt]) -> list[Tensor]:
+        """Returns the vision encoder's features of those prompts that have media."""
+        with_media = [prompt for prompt in prompts if prompt.media_key]
         if self._cache is None:
-            return self.family.features(self.model, prompt)
-        if prompt.features is None:
-            if (features := self._cache.get(prompt.media_key)) is None:
-                features = self.family.features(self.model, prompt)
-                self._cache.add(prompt.media_key, features)
-            prompt.features = features
-        prompt.features = prompt.features.to(self.device)
-        return prompt.features
+            return self._encode_media(with_media)
+        self.cache_features(with_media)
+        features = []
+        for prompt in with_media:
+            assert prompt.features is not None
+            prompt.features = upload(prompt.features, self.device)
+            features.append(prompt.features)
+        return features
 
     def hidden_states(
-        self,
-        ids: Tensor,
-        positions: Tensor,
-        features: Sequence[Tensor | None],
-        attend: Attend,
-        read: Tensor | None = None,
+        self, ids: Tensor, positions: Tensor, features: Sequence[Tensor], attend: Attend, read: Tensor
     ) -> Tensor:
-        """Runs the language model on tokens laid end to end. `attend` decides which of them see each other.
+        """Runs the language model on tokens laid end to end, and returns the states of those at `read`.
 
-        Gives the states of all tokens, or of those at `read`, which is in host memory and may have repeats.
+        `attend` decides which tokens see each other. `ids`, `positions` and `read` are in host memory, and `read` may
+        have repeats.
         """
         assert isinstance(self.family, SharingFamily)
-        ids = ids.to(self.device)[None]
-        inputs: dict[str, Any] = {"inputs_embeds": self.model.get_input_embeddings()(ids)}
-        if rows := [each for each in features if each is not None]:
-            placeholders = torch.isin(ids, ids.new_tensor(self.family.placeholder_ids))
-            inputs = self.family.decoder_inputs(inputs["inputs_embeds"], placeholders, torch.cat(rows))
-        position_ids = self.family.position_ids(positions.to(self.device))
-        inputs |= {"attend": attend, "read": None if read is None else read.unique().to(self.device)}
-        output = self.family.language_model(self.model)(position_ids=position_ids, use_cache=False, **inputs)
-        hidden: Tensor = output.last_hidden_state[0]
-        return hidden if read is None else hidden.index_select(0, read.to(self.device))
+        decoder = self.family.language_model(self.model)
+        media = None
+        if features:
+            placeholders = torch.isin(ids, torch.tensor(self.family.placeholder_ids)).nonzero().squeeze(1)
+            width = self.family.architecture.get_text_config().hidden_size
+            media = MediaRows(upload(placeholders, self.device), torch.cat(list(features)).split(width, dim=1))
+        distinct, repeated = read.unique(return_inverse=True)
+        hidden = run_decoder(
+            decoder,
+            upload(ids, self.device),
+            self.family.position_ids(upload(positions, self.device)),
+            media,
+            attend,
+            upload(distinct, self.device),
+            self.kernels.elementwise,
+        )
+        return hidden.index_select(0, upload(repeated, self.device))
 
     def head_weight(self) -> Tensor:
         """The output layer's matrix, with its adapter if it has one."""
@@ -125,6 +147,18 @@ class Policy:
         shown = ids[:-1] if ids[-1] in self.end_ids else ids
         return str(self.family.tokenizer.decode(list(shown), clean_up_tokenization_spaces=False))
 
+    def _encode_media(self, prompts: Sequence[EncodedPrompt]) -> list[Tensor]:
+        assert isinstance(self.family, SharingFamily)
+        batches: list[list[EncodedPrompt]] = []
+        pixels = 0
+        for prompt in prompts:
+            pixels += prompt.pixel_count
+            if not batches or pixels > self.encoder_batch_pixels:
+                batches.append([])
+                pixels = prompt.pixel_count
+            batches[-1].append(prompt)
+        return [features for batch in batches for features in self.family.features(self.model, batch)]
+
     def _install_kernels(self) -> Kernels:
         if not self.shares_prompts:
             notice(
@@ -133,10 +167,12 @@ class Policy:
             )
             return Kernels()
         sizes = {each.head_dim for each in self.model.modules() if isinstance(getattr(each, "head_dim", None), int)}
-        kernels = select_kernels(self.device, self.dtype, sorted(sizes))
+        text_config = self.family.architecture.get_text_config()
+        shape = ModelShape(text_config.hidden_size, attention_shape(text_config), sorted(sizes))
+        kernels = select_kernels(self.device, self.dtype, shape)
         for reason in kernels.fallbacks:
             notice(f"Warning: {reason}")
-        install_attention(self.model, kernels)
+        install_encoder_attention(self.model, kernels)
         return kernels
 
     def _frozen_copy(self) -> "Policy":

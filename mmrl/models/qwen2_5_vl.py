@@ -1,11 +1,15 @@
 """Qwen2.5-VL: boxes in pixels of the resized image, and video positions that follow the clock."""
 
+from collections.abc import Sequence
 from typing import Any
 
+import torch
 import transformers
 from torch import Tensor
 
+from mmrl.data.video import Clip
 from mmrl.models.qwen2_vl import Qwen2VL, tiny_processor, tiny_settings
+from mmrl.models.qwen_layout import Grid, frame_lengths, window_arguments, window_lengths
 from mmrl.models.tiny import HIDDEN_SIZE
 
 
@@ -25,6 +29,28 @@ class Qwen25VL(Qwen2VL):
             "tokens_per_second": 2,
         }
         return transformers.Qwen2_5_VLConfig(**tiny_settings(processor, tower), tie_word_embeddings=True), processor
+
+    def encoder_arguments(self, encoder: Any, grids: Sequence[Grid], device: torch.device) -> dict[str, Any]:
+        return super().encoder_arguments(encoder, grids, device) | window_arguments(encoder.config, grids, device)
+
+    def encoder_pairs(self, grids: Sequence[Grid]) -> int:
+        vision = self.architecture.vision_config
+        full_layers = len(vision.fullatt_block_indexes)
+        windowed_layers: int = vision.depth - full_layers
+        in_frames = sum(length**2 for length in frame_lengths(grids))
+        in_windows = sum(length**2 for length in window_lengths(vision, grids))
+        return full_layers * in_frames + windowed_layers * in_windows
+
+    def video_metadata(self, clip: Clip) -> dict[str, Any]:
+        """Changes the frame rate by under 0.4%, so that the seconds of a time step are exact in bf16.
+
+        vLLM rounds those seconds to the model's dtype, and would otherwise give some frames other positions.
+        """
+        metadata = super().video_metadata(clip)
+        steps = len(clip.frames) / self.architecture.vision_config.temporal_patch_size
+        seconds = metadata["total_num_frames"] / metadata["fps"] / steps
+        metadata["fps"] *= seconds / torch.tensor(seconds, dtype=torch.bfloat16).item()
+        return metadata
 
     def video_positions(self, inputs: dict[str, Tensor]) -> list[Tensor]:
         steps = self.architecture.vision_config.tokens_per_second * inputs["second_per_grid_ts"]

@@ -1,6 +1,8 @@
 """Qwen2-VL, and what its successors inherit: native resolution, M-RoPE and the chat format."""
 
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 from itertools import groupby
 from typing import Any, ClassVar
 
@@ -11,10 +13,15 @@ from torch import Tensor, nn
 
 from mmrl.errors import UserError
 from mmrl.models.family import EncodedPrompt, EngineInputs, SharingFamily, Size
+from mmrl.models.flops import flops_per_row
+from mmrl.models.pixels import Normalisation
+from mmrl.models.qwen_layout import Grid, frame_arguments, frame_lengths
 from mmrl.models.tiny import HIDDEN_SIZE, INITIALIZER_RANGE, tiny_text_config, tiny_tokenizer
+from mmrl_kernels.transfer import upload
 
 _MARKUP = tuple(f"<|{name}_{end}|>" for name in ("object_ref", "box", "quad") for end in ("start", "end"))
 _VISION = "<|vision_start|>", "<|vision_end|>", "<|vision_pad|>", "<|image_pad|>", "<|video_pad|>"
+_TIMESTAMP_TOKENS = 20  # at most, for the time and the delimiters that Qwen3-VL puts around each pair of frames
 CONTROL_TOKENS = "<|endoftext|>", "<|im_start|>", "<|im_end|>", *_MARKUP, *_VISION
 DEFAULT_SYSTEM_TURN = (
     "{% if messages[0].role != 'system' %}<|im_start|>system\nYou are a helpful assistant.<|im_end|>\n{% endif %}"
@@ -69,6 +76,12 @@ class Qwen2VL(SharingFamily):
     def engine_inputs(self, prompt: EncodedPrompt) -> EngineInputs:
         return replace(super().engine_inputs(prompt), processor_options={"do_resize": False})
 
+    def most_video_tokens(self) -> int:
+        vision = self.architecture.vision_config
+        steps = -(-self.limits.video.max_frames // vision.temporal_patch_size)
+        per_step = self.limits.video.max_pixels // (vision.patch_size * vision.spatial_merge_size) ** 2
+        return int(steps * (per_step + _TIMESTAMP_TOKENS))
+
     def limited_processor(self) -> Any:
         processor, video = super().limited_processor(), self.limits.video
         limits = {"image": self.limits.max_pixels, "video": video.max_pixels * self.frames_in_video_limit()}
@@ -115,20 +128,59 @@ class Qwen2VL(SharingFamily):
     def position_ids(self, positions: Tensor) -> Tensor:
         return positions.expand(3, -1)[:, None]
 
-    def features(self, model: Any, prompt: EncodedPrompt) -> Tensor:
-        kinds = [
-            ("pixel_values", "image_grid_thw", self.architecture.image_token_id),
-            ("pixel_values_videos", "video_grid_thw", self.architecture.video_token_id),
-        ]
-        kinds = [kind for kind in kinds if kind[0] in prompt.inputs]
-        pixels = torch.cat([prompt.inputs[name].to(model.device, model.dtype) for name, _, _ in kinds])
-        grids = torch.cat([prompt.inputs[name] for _, name, _ in kinds]).to(model.device)
-        places = torch.cat([(prompt.ids == token).nonzero().squeeze(1) for _, _, token in kinds])
-        return self.tower_rows(model.model.visual(pixels, grid_thw=grids))[places.argsort().to(model.device)]
+    @cached_property
+    def normalisations(self) -> dict[str, Normalisation]:
+        vision = self.architecture.vision_config
+        channels = torch.arange(3).repeat_interleave(vision.temporal_patch_size * vision.patch_size**2)
+        return {
+            "pixel_values": Normalisation.of(self.processor.image_processor, channels),
+            "pixel_values_videos": Normalisation.of(self.processor.video_processor, channels),
+        }
+
+    def features(self, model: Any, prompts: Sequence[EncodedPrompt]) -> list[Tensor]:
+        encoder = model.model.visual
+        placeholder_of = {
+            "pixel_values": self.architecture.image_token_id,
+            "pixel_values_videos": self.architecture.video_token_id,
+        }
+        pixels = []
+        orders = []  # the encoder gets a prompt's images and then its videos, but the text may mix them
+        for prompt in prompts:
+            names = [name for name in placeholder_of if name in prompt.inputs]
+            pixels += [prompt.input_for(name, model.device, model.dtype) for name in names]
+            places = torch.cat([(prompt.ids == placeholder_of[name]).nonzero().squeeze(1) for name in names])
+            orders.append(upload(places.argsort(), model.device))
+        grids = [grid for prompt in prompts for grid in _grids(prompt)]
+        arguments = self.encoder_arguments(encoder, grids, model.device)
+        rows = self.tower_rows(encoder(torch.cat(pixels), grid_thw=torch.tensor(grids), **arguments))
+        by_prompt = rows.split([len(order) for order in orders])
+        return [own.index_select(0, order) for own, order in zip(by_prompt, orders, strict=True)]
+
+    def encoder_arguments(self, encoder: Any, grids: Sequence[Grid], device: torch.device) -> dict[str, Any]:
+        return frame_arguments(encoder.config, grids, device)
+
+    def encoder_flops(self, model: Any, prompt: EncodedPrompt) -> float:
+        encoder = model.model.visual
+        grids = _grids(prompt)
+        per_patch = flops_per_row(encoder.patch_embed) + flops_per_row(encoder.blocks)
+        per_token = flops_per_row(encoder) - per_patch  # the mergers'
+        linear: float = sum(frame_lengths(grids)) * (per_patch + per_token / encoder.spatial_merge_size**2)
+        width: int = encoder.patch_embed.embed_dim
+        return linear + 4 * width * self.encoder_pairs(grids)
+
+    def encoder_pairs(self, grids: Sequence[Grid]) -> int:
+        """Counts the pairs of a query and a key in all of the encoder's layers."""
+        depth: int = self.architecture.vision_config.depth
+        return depth * sum(length**2 for length in frame_lengths(grids))
 
     def tower_rows(self, output: Any) -> Tensor:
         rows: Tensor = output.pooler_output
         return rows
+
+
+def _grids(prompt: EncodedPrompt) -> list[Grid]:
+    names = [name for name in ("image_grid_thw", "video_grid_thw") if name in prompt.inputs]
+    return [(steps, rows, columns) for name in names for steps, rows, columns in prompt.inputs[name].tolist()]
 
 
 def tiny_processor(processor_class: Any, **parts: Any) -> Any:

@@ -1,5 +1,6 @@
 """Qwen3-VL: frame times written as text, and tower features that also enter the first decoder layers (DeepStack)."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,7 +10,11 @@ from torch import Tensor
 
 from mmrl.models.family import EncodedPrompt, EngineInputs
 from mmrl.models.qwen2_vl import TURNS, Qwen2VL, tiny_processor, tiny_settings
+from mmrl.models.qwen_layout import Grid, interpolation_arguments
 from mmrl.models.tiny import HIDDEN_SIZE
+
+_VIDEO = "<|video_pad|>"
+_SEPARATOR = "<|vision_pad|>"  # no prompt holds this token
 
 
 class Qwen3VL(Qwen2VL):
@@ -38,7 +43,15 @@ class Qwen3VL(Qwen2VL):
         return transformers.Qwen3VLConfig(**settings), processor
 
     def run_processor(self, processor: Any, text: str, media: dict[str, Any]) -> dict[str, Tensor]:
-        return super().run_processor(processor, _bare(text), media)
+        """Tokenises a video's first timestamp apart from the text before it, as vLLM does.
+
+        Qwen's BPE would merge the "<" of "<0.4 seconds>" with a full stop or a space, but not across a control token.
+        """
+        inputs = super().run_processor(processor, _bare(text).replace(_VIDEO, _SEPARATOR + _VIDEO), media)
+        kept = inputs["input_ids"][0] != self.tokenizer.convert_tokens_to_ids(_SEPARATOR)
+        for name in inputs.keys() & {"input_ids", "attention_mask", "mm_token_type_ids"}:
+            inputs[name] = inputs[name][:, kept]
+        return inputs
 
     def engine_inputs(self, prompt: EncodedPrompt) -> EngineInputs:
         return super().engine_inputs(replace(prompt, text=_bare(prompt.text)))
@@ -52,15 +65,13 @@ class Qwen3VL(Qwen2VL):
     def tower_rows(self, output: Any) -> Tensor:
         return torch.cat([output.pooler_output, *output.deepstack_features], dim=1)
 
-    def decoder_inputs(self, embeddings: Tensor, placeholders: Tensor, features: Tensor) -> dict[str, Any]:
-        first, *deeper = features.split(embeddings.shape[-1], dim=1)
-        inputs = super().decoder_inputs(embeddings, placeholders, first)
-        return inputs | {"visual_pos_masks": placeholders, "deepstack_visual_embeds": deeper}
+    def encoder_arguments(self, encoder: Any, grids: Sequence[Grid], device: torch.device) -> dict[str, Any]:
+        return super().encoder_arguments(encoder, grids, device) | interpolation_arguments(encoder, grids, device)
 
 
 def _bare(text: str) -> str:
     """Each pair of frames gets its own delimiters, and vLLM and older processors would keep the template's too."""
-    return text.replace("<|vision_start|><|video_pad|><|vision_end|>", "<|video_pad|>")
+    return text.replace(f"<|vision_start|>{_VIDEO}<|vision_end|>", _VIDEO)
 
 
 def _by_time(positions: Tensor) -> tuple[Tensor, ...]:

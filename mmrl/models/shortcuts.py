@@ -1,5 +1,7 @@
-"""Quicker ways to the same results, for single layers of a transformers model."""
+"""Quicker ways to the same results, for single modules of a transformers model."""
 
+from collections.abc import Callable
+from functools import partial
 from types import MethodType
 from typing import Any
 
@@ -7,26 +9,62 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from mmrl_kernels.elementwise import Elementwise, Rotary, add_rms_norm, rms_norm, rotate, swiglu
 from mmrl_kernels.linear import has_onednn, linear
+from mmrl_kernels.selection import Kernels
+from mmrl_kernels.varlen import Segments, Varlen
+
+_ALIGNED_WIDTH = 64  # a GPU's fastest matmuls need rows whose length is a multiple of 8, and like more
 
 
-def speed_up_layers(model: nn.Module, device: torch.device) -> None:
+def speed_up_layers(model: nn.Module, device: torch.device, kernels: Kernels) -> None:
     for module in model.modules():
-        forward: Any = None
         if type(module) is nn.Linear and device.type == "cpu" and has_onednn(module.weight):
-            forward = _linear
+            _replace_forward(module, _linear)
         elif type(module) is nn.Conv3d and module.kernel_size == module.stride:
-            forward = _patch_embedding
-        elif type(module).__name__.endswith("RMSNorm") and device.type == "cuda":
-            forward = _rms_norm
+            _replace_forward(module, _patch_embedding)
+        elif type(module).__name__.endswith("RMSNorm"):
+            _replace_forward(module, partial(_rms_norm, kernels.elementwise))
+        elif hasattr(module, "gate_proj") and "SiLU" in type(module.act_fn).__name__:
+            _replace_forward(module, partial(_gated_mlp, kernels.elementwise))
+        elif hasattr(module, "qkv"):
+            _replace_forward(module, partial(_qwen_encoder_attention, kernels.elementwise, kernels.varlen))
         elif getattr(module, "lora_A", None):
-            forward = _adapted
-        if forward:
-            module.forward = MethodType(forward, module)
+            _replace_forward(module, _adapted)
+    if device.type == "cuda":
+        pad_odd_mlps(model)
+
+
+def pad_odd_mlps(model: nn.Module) -> None:
+    """Widens each gated MLP of an odd width with zeros, as Qwen2.5-VL's vision encoder needs for its 3,420.
+
+    Weights are padded in each call, so that checkpoints, vLLM and ZeRO see them as they were.
+    """
+    for mlp in model.modules():
+        layers: list[Any] = [getattr(mlp, name, None) for name in ("gate_proj", "up_proj", "down_proj")]
+        if all(type(layer) is nn.Linear for layer in layers) and layers[0].out_features % 8:
+            gate, up, down = layers
+            padding = -gate.out_features % _ALIGNED_WIDTH
+            _replace_forward(gate, partial(_with_more_outputs, padding))
+            _replace_forward(up, partial(_with_more_outputs, padding))
+            _replace_forward(down, partial(_with_more_inputs, padding))
+
+
+def _replace_forward(module: nn.Module, forward: Callable[..., Any]) -> None:
+    module.forward = MethodType(forward, module)
 
 
 def _linear(module: Any, rows: Tensor) -> Tensor:
     return linear(rows, module.weight, module.bias)
+
+
+def _with_more_outputs(padding: int, module: Any, rows: Tensor) -> Tensor:
+    bias = None if module.bias is None else F.pad(module.bias, (0, padding))
+    return F.linear(rows, F.pad(module.weight, (0, 0, 0, padding)), bias)
+
+
+def _with_more_inputs(padding: int, module: Any, rows: Tensor) -> Tensor:
+    return F.linear(rows, F.pad(module.weight, (0, padding)), module.bias)
 
 
 def _patch_embedding(module: Any, patches: Tensor) -> Tensor:
@@ -34,37 +72,44 @@ def _patch_embedding(module: Any, patches: Tensor) -> Tensor:
     return linear(patches.flatten(1), module.weight.flatten(1), module.bias)
 
 
-def _rms_norm(module: Any, rows: Tensor) -> Tensor:
-    """One kernel in place of eight."""
-    return F.rms_norm(rows, rows.shape[-1:], module.weight, module.variance_epsilon)
+def _rms_norm(
+    elementwise: Elementwise, module: Any, rows: Tensor, residual: Tensor | None = None
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Given a residual, normalises the sum and returns the sum too."""
+    if residual is None:
+        return rms_norm(rows, module.weight, module.variance_epsilon, elementwise)
+    return add_rms_norm(rows, residual, module.weight, module.variance_epsilon, elementwise)
+
+
+def _gated_mlp(elementwise: Elementwise, module: Any, rows: Tensor) -> Tensor:
+    flat = rows.flatten(0, -2)
+    output: Tensor = module.down_proj(swiglu(module.gate_proj(flat), module.up_proj(flat), elementwise))
+    return output.view(rows.shape)
+
+
+def _qwen_encoder_attention(
+    elementwise: Elementwise,
+    varlen: Varlen,
+    module: Any,
+    patches: Tensor,
+    cu_seqlens: Tensor,
+    position_embeddings: tuple[Tensor, Tensor],
+    max_seqlen: int,
+    **_: Any,
+) -> Tensor:
+    """Rotates queries and keys in one kernel, where transformers takes a dozen in fp32."""
+    heads = module.num_heads
+    query_and_key, value = module.qkv(patches).view(len(patches), 3 * heads, -1).split([2 * heads, heads], dim=1)
+    query, key = rotate(query_and_key, Rotary(*position_embeddings), elementwise).chunk(2, dim=1)
+    segments = Segments(cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, causal=False)
+    output: Tensor = module.proj(varlen(query, key, value, segments, module.scaling).flatten(1))
+    return output
 
 
 def _adapted(module: Any, rows: Tensor) -> Tensor:
-    """peft's forward, less the checks for features that mmrl never turns on."""
+    """Does peft's forward, less the checks for features that mmrl never turns on."""
     output: Tensor = module.base_layer(rows)
     if module.disable_adapters:
         return output
-    down, up, scale = module.lora_A["default"], module.lora_B["default"], module.scaling["default"]
-    if torch.is_inference_mode_enabled():  # decoding, where each call costs more than its arithmetic
-        output.view(-1, output.shape[-1]).addmm_(rows.flatten(0, -2) @ down.weight.T, up.weight.T, alpha=scale)
-        return output
-    return output.add(up(down(rows)), alpha=scale)
-
-
-def skip_unread_rows(last_layer: Any) -> None:
-    """Runs the last MLP only on the rows that the language model's caller names as `read=`. The others are wrong."""
-    last_layer.register_forward_pre_hook(_note_rows, with_kwargs=True)
-    last_layer.mlp.register_forward_pre_hook(_take_rows)
-    last_layer.mlp.register_forward_hook(_put_rows_back)
-
-
-def _note_rows(layer: Any, arguments: tuple[Tensor, ...], options: dict[str, Any]) -> None:
-    layer.mlp.read, layer.mlp.whole_shape = options.get("read"), arguments[0].shape
-
-
-def _take_rows(mlp: Any, arguments: tuple[Tensor, ...]) -> Tensor | None:
-    return None if mlp.read is None else arguments[0].index_select(1, mlp.read)
-
-
-def _put_rows_back(mlp: Any, _: tuple[Tensor, ...], output: Tensor) -> Tensor | None:
-    return None if mlp.read is None else output.new_zeros(mlp.whole_shape).index_copy(1, mlp.read, output)
+    update = module.lora_B["default"](module.lora_A["default"](rows))
+    return output.add(update, alpha=module.scaling["default"])

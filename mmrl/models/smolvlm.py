@@ -2,20 +2,25 @@
 
 import copy
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from datetime import timedelta
+from functools import cached_property
 from typing import Any, ClassVar
 
+import torch
 import transformers
 from num2words import num2words
 from PIL import Image
 from torch import Tensor, nn
 from transformers.models.smolvlm import video_processing_smolvlm as wording
 
-from mmrl.data.video import Clip
+from mmrl.data.video import Clip, ResizedMedia
 from mmrl.errors import UserError
 from mmrl.models.family import MARKERS, EncodedPrompt, EngineInputs, SharingFamily, Size
+from mmrl.models.flops import flops_per_row
+from mmrl.models.pixels import Normalisation
 from mmrl.models.tiny import INITIALIZER_RANGE, tiny_text_config, tiny_tokenizer
 from mmrl.sample import IMAGE_MARKER, VIDEO_MARKER, Message
 
@@ -49,19 +54,33 @@ class SmolVLM(SharingFamily):
         decoder: nn.Module = model.model.text_model
         return decoder
 
+    @cached_property
+    def normalisations(self) -> dict[str, Normalisation]:
+        return {"pixel_values": Normalisation.of(self.processor.image_processor, torch.arange(3).view(3, 1, 1))}
+
+    def resize(self, images: Sequence[Image.Image], clips: Sequence[Clip]) -> ResizedMedia:
+        tile = self._prompt_tile(images, clips)
+        lanczos = Image.Resampling.LANCZOS
+        return ResizedMedia(
+            [image.resize(self._tiled(image.size, tile), lanczos) for image in images],
+            [replace(clip, frames=[frame.resize((tile, tile), lanczos) for frame in clip.frames]) for clip in clips],
+        )
+
     def process(
-        self, messages: Sequence[Message], images: Sequence[Image.Image], clips: Sequence[Clip]
+        self, messages: Sequence[Message], media: ResizedMedia
     ) -> tuple[str, dict[str, Tensor], list[Image.Image]]:
-        # The tower takes one tile size per prompt, so beside a video an image's tiles are no larger than its frames.
-        budgets = [self.limits.max_pixels] * bool(images) + [self.limits.video.max_pixels] * bool(clips)
-        tile = self._tile(min(budgets, default=0))
-        messages, pictures = self._spell_out_videos(messages, images, clips, tile)
+        tile = self._prompt_tile(media.images, media.clips)
+        messages, pictures = _spell_out_videos(messages, media)
         processor = copy.copy(self.processor)
         processor.image_seq_len = (tile // self._token_side) ** 2
-        tiling = {"do_resize": False, "do_image_splitting": True, "max_image_size": {"longest_edge": tile}}
+        tiling = {
+            "do_resize": False,
+            "do_image_splitting": True,
+            "do_pad": False,  # all tiles have one size
+            "max_image_size": {"longest_edge": tile},
+        }
         text = self.chat_text(messages)
         inputs = self.run_processor(processor, text, {"images": [pictures], **tiling} if pictures else {})
-        inputs.pop("pixel_attention_mask", None)  # no tile is padded
         return text, inputs, pictures
 
     def engine_inputs(self, prompt: EncodedPrompt) -> EngineInputs:
@@ -103,22 +122,14 @@ class SmolVLM(SharingFamily):
     def _tile(self, max_pixels: int) -> int:
         return min(self._native, max(1, math.isqrt(max_pixels) // self._token_side) * self._token_side)
 
-    def _spell_out_videos(
-        self, messages: Sequence[Message], images: Sequence[Image.Image], clips: Sequence[Clip], tile: int
-    ) -> tuple[list[Message], list[Image.Image]]:
-        """Writes videos as SmolVLM2's processor does. SmolVLM's takes none, and neither takes both kinds at once."""
-        waiting_images, waiting_clips, pictures = iter(images), iter(clips), []
-
-        def expand(marker: str) -> str:
-            if marker != VIDEO_MARKER:
-                image = next(waiting_images)
-                pictures.append(image.resize(self._tiled(image.size, tile), Image.Resampling.LANCZOS))
-                return marker
-            clip = next(waiting_clips)
-            pictures.extend(frame.resize((tile, tile), Image.Resampling.LANCZOS) for frame in clip.frames)
-            return _captions(clip)
-
-        return [Message(each.role, MARKERS.sub(lambda at: expand(at[0]), each.content)) for each in messages], pictures
+    def _prompt_tile(self, images: Sequence[Image.Image], clips: Sequence[Clip]) -> int:
+        """A prompt has one tile size, so beside a video an image's tiles are no larger than its frames."""
+        budgets = []
+        if images:
+            budgets.append(self.limits.max_pixels)
+        if clips:
+            budgets.append(self.limits.video.max_pixels)
+        return self._tile(min(budgets, default=0))
 
     def _tiled(self, size: Size, tile: int) -> Size:
         """The finest grid that the image has detail for and that fits `max_pixels`, its overview tile counted."""
@@ -129,10 +140,28 @@ class SmolVLM(SharingFamily):
                 return columns * tile, rows * tile
         return tile, tile
 
-    def features(self, model: Any, prompt: EncodedPrompt) -> Tensor:
-        tiles = prompt.inputs["pixel_values"][0].to(model.device, model.dtype)
-        features: Tensor = model.model.connector(model.model.vision_model(pixel_values=tiles).last_hidden_state)
-        return features.flatten(0, 1)
+    def features(self, model: Any, prompts: Sequence[EncodedPrompt]) -> list[Tensor]:
+        tiles = [prompt.input_for("pixel_values", model.device, model.dtype)[0] for prompt in prompts]
+        features: dict[int, Tensor] = {}
+        for side in sorted({own.shape[-1] for own in tiles}):
+            numbers = [number for number, own in enumerate(tiles) if own.shape[-1] == side]
+            batch = torch.cat([tiles[number] for number in numbers])
+            patches = side // self.architecture.vision_config.patch_size
+            # Left to itself, the encoder would make this mask on the host and wait for its copy.
+            mask = batch.new_ones(len(batch), patches, patches, dtype=torch.bool)
+            encoded = model.model.vision_model(pixel_values=batch, patch_attention_mask=mask).last_hidden_state
+            by_prompt = model.model.connector(encoded).split([len(tiles[number]) for number in numbers])
+            features |= {number: own.flatten(0, 1) for number, own in zip(numbers, by_prompt, strict=True)}
+        return [features[number] for number in range(len(prompts))]
+
+    def encoder_flops(self, model: Any, prompt: EncodedPrompt) -> float:
+        vision = self.architecture.vision_config
+        _, tiles, _, side, _ = prompt.inputs["pixel_values"].shape
+        patches = (side // vision.patch_size) ** 2
+        linear = flops_per_row(model.model.vision_model)
+        linear += flops_per_row(model.model.connector) / self.architecture.scale_factor**2
+        attention = 4 * vision.hidden_size * vision.num_hidden_layers * patches
+        return float(tiles * patches * (linear + attention))
 
 
 class SmolVLM2(SmolVLM):
@@ -147,6 +176,23 @@ class SmolVLM2(SmolVLM):
             image_processor=transformers.SmolVLMImageProcessor(**_TILING),
             video_processor=transformers.SmolVLMVideoProcessor(**_TILING),
         )
+
+
+def _spell_out_videos(messages: Sequence[Message], media: ResizedMedia) -> tuple[list[Message], list[Image.Image]]:
+    """Writes videos as SmolVLM2's processor does. SmolVLM's takes none, and neither takes both kinds at once."""
+    images = iter(media.images)
+    clips = iter(media.clips)
+    pictures = []
+
+    def expand(marker: re.Match[str]) -> str:
+        if marker[0] != VIDEO_MARKER:
+            pictures.append(next(images))
+            return marker[0]
+        clip = next(clips)
+        pictures.extend(clip.frames)
+        return _captions(clip)
+
+    return [Message(message.role, MARKERS.sub(expand, message.content)) for message in messages], pictures
 
 
 def _captions(clip: Clip) -> str:

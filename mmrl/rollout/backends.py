@@ -3,14 +3,14 @@
 from mmrl.config.schema import Config
 from mmrl.distributed.cluster import Cluster
 from mmrl.errors import UserError, is_installed
+from mmrl.inference.native.sampler import NativeSampler
+from mmrl.inference.sampling import Sampler
 from mmrl.models.family import Family
 from mmrl.models.policy import Policy
 from mmrl.reporting.console import notice
-from mmrl.rollout.builtin import BuiltinRollout
 from mmrl.rollout.colocated import ColocatedRollout
 from mmrl.rollout.generic import GenericRollout
 from mmrl.rollout.remote import RemoteRollout
-from mmrl.rollout.sampling import Sampler
 
 
 def pick_backend(config: Config, family: Family, on_a_gpu: bool) -> str:
@@ -30,5 +30,5 @@ def make_sampler(backend: str, policy: Policy, config: Config, cluster: Cluster)
     if backend != "builtin":
         return (ColocatedRollout if backend == "vllm" else RemoteRollout)(policy, config, cluster)
     if policy.shares_prompts:
-        return BuiltinRollout(policy, config.rollout.batch_size, config.train.micro_batch_tokens)
+        return NativeSampler(policy, config.rollout.batch_size, config.train.micro_batch_tokens)
     return GenericRollout(policy)

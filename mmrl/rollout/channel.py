@@ -4,6 +4,7 @@ import json
 import os
 import socket
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
@@ -15,6 +16,7 @@ from mmrl.distributed.environment import is_launched, is_loopback, keep_to_loopb
 
 _PATIENCE = timedelta(seconds=45)
 _HEADER_BYTES = 1024
+_BLOCKING_WAIT = "TORCH_NCCL_BLOCKING_WAIT"
 
 
 def open_store(host: str) -> dist.TCPStore:
@@ -26,6 +28,23 @@ def open_store(host: str) -> dist.TCPStore:
     )
 
 
+@contextmanager
+def _blocking_nccl() -> Iterator[None]:
+    """Makes a new NCCL group's `wait` block and raise, as gloo's does. The job's other groups stay as they are.
+
+    By default it returns at once, and a watchdog ends the process if the other side dies, so nothing could be saved.
+    """
+    before = os.environ.get(_BLOCKING_WAIT)
+    os.environ[_BLOCKING_WAIT] = "1"
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ[_BLOCKING_WAIT]
+        else:
+            os.environ[_BLOCKING_WAIT] = before
+
+
 class Channel:
     """A process group apart from either job's own. The trainer is its rank 0."""
 
@@ -34,7 +53,10 @@ class Channel:
             keep_to_loopback(os.environ)
         store = dist.PrefixStore(name, dist.TCPStore(host, port, timeout=_PATIENCE))
         kind: Any = dist.ProcessGroupNCCL if device.type == "cuda" else dist.ProcessGroupGloo
-        self.name, self._device, self._group = name, device, kind(store, rank, size, _PATIENCE)
+        self.name = name
+        self._device = device
+        with _blocking_nccl():
+            self._group = kind(store, rank, size, _PATIENCE)
 
     def send(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         for name, tensor in weights:

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 from mmrl.config.schema import Config
 from mmrl.distributed.cluster import Cluster
+from mmrl.inference.sampling import Groups, Sampler, Sampling
 from mmrl.models.adapters import plain_weights
 from mmrl.models.family import EncodedPrompt
 from mmrl.models.policy import Policy
 from mmrl.rollout.requests import Rules, banned_ids, make_requests
-from mmrl.rollout.sampling import Groups, Sampler, Sampling
 from mmrl.rollout.vllm_engine import VllmEngine
 
 

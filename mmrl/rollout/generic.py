@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
+from mmrl.inference.sampling import Groups, Sampled, Sampler, Sampling, finish, uniform_dtype
 from mmrl.models.family import EncodedPrompt
 from mmrl.models.policy import Policy
-from mmrl.rollout.sampling import Groups, Sampled, Sampler, Sampling, finish
+from mmrl_kernels.sampling import Distribution, torch_sample
 
 
 class GenericRollout(Sampler):
@@ -31,12 +32,14 @@ class GenericRollout(Sampler):
 
     def _group(self, prompt: EncodedPrompt, sampling: Sampling, number: int) -> list[Sampled]:
         policy = self._policy
-        chances = sampling.chances(range(number, number + 1), policy.device)
+        uniforms = sampling.uniforms(number).to(uniform_dtype(policy.device)).to(policy.device)
         drawn: list[tuple[Tensor, Tensor]] = []
 
         def choose(_: Tensor, logits: Tensor) -> Tensor:
             """Draws from our distribution, and leaves `generate` no other choice."""
-            drawn.append(sampling.draw(logits, None, policy.bans, len(drawn), chances[len(drawn)]))
+            too_short = policy.bans.new_full((len(logits),), len(drawn) < sampling.min_new_tokens)
+            distribution = Distribution(logits, too_short, policy.bans, sampling.temperature)
+            drawn.append(torch_sample(distribution, uniforms[len(drawn)]))
             return torch.full_like(logits, -torch.inf).scatter_(1, drawn[-1][0][:, None], 0.0)
 
         settings = GenerationConfig(

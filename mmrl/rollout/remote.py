@@ -12,13 +12,13 @@ from torch import Tensor
 from mmrl.config.schema import Config
 from mmrl.distributed.cluster import Cluster
 from mmrl.errors import UserError
+from mmrl.inference.sampling import Groups, Sampler, Sampling, finish
 from mmrl.models.adapters import plain_weights
 from mmrl.models.family import EncodedPrompt
 from mmrl.models.policy import Policy
 from mmrl.rollout.channel import Channel
 from mmrl.rollout.client import PROTOCOL, Client, StaleWeights
 from mmrl.rollout.requests import Rules, encode_requests, make_requests
-from mmrl.rollout.sampling import Groups, Sampler, Sampling, finish
 
 _CHUNK_BYTES = 256 << 20
 
@@ -113,6 +113,7 @@ class RemoteRollout(Sampler):
             self._channel = known or Channel(*place, self._policy.device)
             self._channel.send(weights)
         except RuntimeError as error:
+            self._channel = None  # a failed NCCL group is aborted for good
             raise UserError(
                 f"rollout.server: the broadcast of weights failed ({error}); try `weights: http`"
             ) from error

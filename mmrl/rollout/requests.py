@@ -9,9 +9,9 @@ import numpy as np
 from safetensors.numpy import load, save
 
 from mmrl.errors import UserError
+from mmrl.inference.sampling import Sampling
 from mmrl.models.family import EncodedPrompt, EngineInputs
 from mmrl.models.policy import Policy
-from mmrl.rollout.sampling import Sampling
 from mmrl_kernels.softmax import BANNED
 
 _MOST_BANS = 1024  # vLLM's limit on `logit_bias`

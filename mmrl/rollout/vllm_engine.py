@@ -1,15 +1,14 @@
 """A vLLM engine in this process. Ranks form teams, each of which holds one copy of the model."""
 
-import copy
+import math
 import os
-import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import accumulate
+from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 from PIL import Image
 from torch import Tensor
 
@@ -17,11 +16,11 @@ from mmrl.config.schema import Config
 from mmrl.config.stages import stages_of
 from mmrl.distributed.cluster import Cluster, require_process_group
 from mmrl.errors import UserError, install_command
-from mmrl.models.adapters import untie
+from mmrl.inference.sampling import Groups, finish
+from mmrl.inference.vllm.model_folder import describe_model
 from mmrl.models.family import Family
 from mmrl.models.loading import pick_device, pick_dtype
 from mmrl.rollout.requests import Request, Rules
-from mmrl.rollout.sampling import Groups, finish
 
 # The log-probs and the weight updates depend on these.
 _FIXED_OPTIONS = {
@@ -32,6 +31,8 @@ _FIXED_OPTIONS = {
     "trust_remote_code": False,
     "seed": 0,
 }
+_LEAST_BATCH_TOKENS = 2048  # vLLM's default is at least this on any device
+_USUAL_BATCH_TOKENS = 8192  # and this on most GPUs
 _BAN = -1e4  # a bias, applied before the temperature
 
 
@@ -41,19 +42,23 @@ class VllmEngine:
         if cluster.size % settings.tensor_parallel:
             raise UserError(f"rollout.vllm.tensor_parallel must divide the number of processes, {cluster.size}")
         family.check_for_vllm()
-        options = _options(config, colocated)
+        options = _options(config, family, colocated)
         self._vllm = _import_vllm()
         require_process_group()
         self._cluster, self._team = cluster, cluster.split(settings.tensor_parallel)
-        self._folder = _describe(family)
         self._sleeps, self._asleep = options["enable_sleep_mode"], False
+        folder = describe_model(family, Path(self._vllm.envs.VLLM_CACHE_ROOT))
         torch.cuda.empty_cache()
+        threads = torch.get_num_threads()
         try:
-            self._llm = self._vllm.LLM(self._folder.name, **options)
-        except (TypeError, ValueError) as error:
+            self._llm = self._vllm.LLM(str(folder), **options)
+        except (TypeError, ValueError, self._vllm.exceptions.VLLMClientError) as error:
             raise UserError(
                 f"vLLM cannot start: {error}\nChange rollout.vllm, or set rollout.backend=builtin"
             ) from error
+        # On a GPU, vLLM leaves torch one thread, and an optimiser in host memory needs them all.
+        if torch.get_num_threads() != threads:
+            torch.set_num_threads(threads)
 
     @property
     def has_weights(self) -> bool:
@@ -78,11 +83,20 @@ class VllmEngine:
         shares = self._team.gather(own)
         requests = [request for share in shares for request in share]
         with self._cluster.agreeing():
-            settings = [self._sampling_params(rules, request.seed) for request in requests]
-            outputs = self._llm.generate(list(map(_prompt, requests)), settings, use_tqdm=False) if requests else []
+            outputs = self._run(requests, rules) if requests else []
             groups = [_group(*pair, rules) for pair in zip(requests, outputs, strict=True)]
         start = [0, *accumulate(map(len, shares))][self._team.rank]
         return groups[start : start + len(own)]
+
+    def _run(self, requests: Sequence[Request], rules: Rules) -> list[Any]:
+        try:
+            settings = [self._sampling_params(rules, request.seed) for request in requests]
+            return list(self._llm.generate(list(map(_prompt, requests)), settings, use_tqdm=False))
+        except self._vllm.exceptions.VLLMClientError as error:  # it was refused before it ran, so the engine is sound
+            raise UserError(
+                f"vLLM refuses a prompt: {error}\nSet data.max_prompt_tokens to skip long rows, change "
+                "rollout.vllm.options, or set rollout.backend=builtin"
+            ) from error
 
     @contextmanager
     def _waking(self) -> Iterator[None]:
@@ -116,7 +130,7 @@ class VllmEngine:
         )
 
 
-def _options(config: Config, colocated: bool) -> dict[str, Any]:
+def _options(config: Config, family: Family, colocated: bool) -> dict[str, Any]:
     settings, device, longest = config.rollout.vllm, pick_device(), config.data.max_prompt_tokens
     new_tokens = max(stage.config.rollout.max_new_tokens for stage in stages_of(config))
     fixed = _FIXED_OPTIONS | {
@@ -133,6 +147,11 @@ def _options(config: Config, colocated: bool) -> dict[str, Any]:
     if device.type != "cuda":
         defaults |= {"enforce_eager": True, "kv_cache_memory_bytes": 1 << 29}
         defaults["enable_chunked_prefill"] = False  # on a CPU it fails for requests that have a seed
+    # vLLM sizes its vision encoder's cache for 14 frames or for one batch, and refuses a video that needs more.
+    # Without chunked prefill, a batch holds the longest prompt anyway.
+    video_tokens = min(family.most_video_tokens(), longest or math.inf)
+    if video_tokens > _LEAST_BATCH_TOKENS and (defaults | settings.options).get("enable_chunked_prefill", True):
+        defaults["max_num_batched_tokens"] = max(video_tokens, _USUAL_BATCH_TOKENS)
     return defaults | settings.options | fixed
 
 
@@ -143,6 +162,7 @@ def _import_vllm() -> Any:
         os.environ.setdefault(name, value)
     try:
         import vllm
+        import vllm.exceptions
 
         import mmrl.rollout.vllm_loading  # noqa: F401
     except ImportError as error:
@@ -150,16 +170,6 @@ def _import_vllm() -> Any:
             f"vLLM cannot be imported ({error}); {install_command('vllm')}, or set rollout.backend=builtin"
         ) from error
     return vllm
-
-
-def _describe(family: Family) -> tempfile.TemporaryDirectory[str]:
-    """A model folder without weights."""
-    folder, architecture = tempfile.TemporaryDirectory(prefix="mmrl-vllm-"), copy.deepcopy(family.architecture)
-    architecture.architectures = [transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(architecture)].__name__]
-    untie(architecture)  # an adapter can set the two apart, and vLLM's update can miss a tied output layer
-    architecture.save_pretrained(folder.name)
-    family.limited_processor().save_pretrained(folder.name)
-    return folder
 
 
 def _prompt(request: Request) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Teaches vLLM to start without weights, and to refuse an update that lacks some."""
+"""Teaches vLLM to start without weights, to refuse an update that lacks some, and to keep a low temperature."""
 
 # vLLM's classes have no types here.
 # mypy: disable-error-code="misc"
@@ -7,6 +7,7 @@ import logging
 from typing import Any
 
 import torch
+import vllm.sampling_params
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 
@@ -27,6 +28,9 @@ def _refuse_missing_weights(record: logging.LogRecord) -> bool:
 
 
 register_model_loader("mmrl")(_EmptyLoader)
+# vLLM would raise a temperature below 0.01 to that, for fear of overflow. Ours are at least 0.001, which is safe in
+# the fp32 that it samples in.
+vllm.sampling_params._MAX_TEMP = 0.0
 _RELOAD = "vllm.model_executor.model_loader.reload"
 logging.getLogger(f"{_RELOAD}.inplace").addFilter(_refuse_missing_weights)
 # These come at every step: for layers that have only buffers, and for the CPU's threads.

@@ -11,11 +11,11 @@ from mmrl.data.routing import Router
 from mmrl.distributed.cluster import Cluster
 from mmrl.errors import require
 from mmrl.group import Completion, Group
+from mmrl.inference.sampling import Groups, Sampling
 from mmrl.models.family import Family
 from mmrl.models.loading import pick_device
 from mmrl.models.policy import Policy
 from mmrl.rollout.backends import make_sampler, pick_backend
-from mmrl.rollout.sampling import Groups, Sampling
 from mmrl.scoring.scorer import Scorer
 from mmrl.training.memory_faults import advising
 from mmrl.training.posing import Posed, prompt_limit

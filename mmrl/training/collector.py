@@ -10,8 +10,8 @@ from mmrl.algorithms.advantages import assign_advantages
 from mmrl.algorithms.lengths import shape_lengths
 from mmrl.algorithms.refill import Refill
 from mmrl.group import Group
+from mmrl.inference.sampling import Groups
 from mmrl.reporting.metrics import Stopwatch
-from mmrl.rollout.sampling import Groups
 from mmrl.task import Task
 from mmrl.training.actor import Actor
 from mmrl.training.drawn import Drawn, contrast_with_shuffled_frames, inject_targets, score_given

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from mmrl.algorithms.advantages import TEMPORAL_BONUS, mean_accuracy
 from mmrl.config.algorithm import TemporalConfig
 from mmrl.group import Completion, Group, is_right
-from mmrl.rollout.sampling import Sampled
+from mmrl.inference.sampling import Sampled
 from mmrl.training.actor import Actor
 from mmrl.training.posing import Posed
 

@@ -1,23 +1,28 @@
 """Supplies posed prompts, passing over the rows that cannot be used."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain, islice
 from random import Random
+from typing import TypeVar
 
 from mmrl.algorithms.curriculum import Signals, source_shares, updated_signals
 from mmrl.config.schema import Config
 from mmrl.data.bad_rows import BadRows
 from mmrl.data.mixture import Mixture
-from mmrl.data.prefetch import Decoded, Prefetcher, decode
+from mmrl.data.prefetch import Decoded, Prefetcher, decode, worker_count
 from mmrl.data.source import Source
 from mmrl.distributed.cluster import Cluster
 from mmrl.errors import UserError
 from mmrl.group import Group
-from mmrl.models.family import Family
-from mmrl.training.posing import Posed, pose
+from mmrl.models.family import Family, SharingFamily
+from mmrl.training.posing import Posed, start_posing
 
-_ROWS_AHEAD = 32  # in a sweep
+_Result = TypeVar("_Result")
+_ROWS_AHEAD = 32  # that a sweep decodes
+_ROWS_TOGETHER = 8  # that a sweep tokenises
 
 
 @dataclass(frozen=True)
@@ -56,7 +61,9 @@ class TrainingFeed:
         self._sources, self._family, self._config, self._bad_rows = sources, family, config, bad_rows
         self._mixture = Mixture(list(map(len, sources)), [each.config.weight for each in sources], config.train.seed)
         self._signals: Signals = [None] * len(sources)
-        self._prefetcher, self._cluster = Prefetcher(config), cluster
+        self._cluster = cluster
+        self._prefetcher = Prefetcher(config, family)
+        self._tokenisers = _tokenising_workers(family, config)
 
     def take(self, count: int, progress: float) -> Taken:
         mixture, posed, draws = self._mixture, dict[int, Posed](), dict[int, Draw]()
@@ -76,7 +83,8 @@ class TrainingFeed:
         return Taken(posed, draws, self.place(), self._metrics())
 
     def pose_again(self, draw: Draw) -> Posed:
-        return self._posed(draw, decode(self._sources[draw.source].problem(draw.index), self._config))
+        decoded = decode(self._sources[draw.source].problem(draw.index), self._config, self._family)
+        return self._start_posing(draw, decoded)()
 
     def observe(self, place: FeedPlace, groups: Iterable[tuple[int, Group]]) -> FeedPlace:
         """Lets the curriculum see a step's groups, each with its source's number."""
@@ -99,20 +107,22 @@ class TrainingFeed:
 
     def _pose(self, draws: Sequence[Draw]) -> dict[int, Posed | UserError]:
         rank, size = self._cluster.rank, self._cluster.size
-        own, outcomes = draws[rank::size], dict[int, Posed | UserError]()
+        own = draws[rank::size]
         next_step = islice(self._mixture.upcoming(), rank, self._config.train.prompts_per_step, size)
         later = [(self._sources[number], index) for number, index in next_step]
-        for place, draw in enumerate(own):
-            try:
-                decoded = self._prefetcher.take(self._row(draw), chain(map(self._row, own[place + 1 :]), later))
-                outcomes[draw.key] = self._posed(draw, decoded)
-            except UserError as error:
-                outcomes[draw.key] = error
-        return outcomes
 
-    def _posed(self, draw: Draw, decoded: Decoded) -> Posed:
+        def start(place: int) -> Callable[[], Posed]:
+            upcoming = chain(map(self._row, own[place + 1 :]), later)
+            return self._start_posing(own[place], self._prefetcher.take(self._row(own[place]), upcoming))
+
+        outcomes = _pose_together(start, range(len(own)))
+        return {draw.key: outcome for draw, outcome in zip(own, outcomes, strict=True)}
+
+    def _start_posing(self, draw: Draw, decoded: Decoded) -> Callable[[], Posed]:
         rng = Random(f"{self._config.train.seed} {draw.key}")
-        return pose(decoded, self._family, self._config, rng, draw.progress, training=True)
+        return start_posing(
+            decoded, self._family, self._config, rng, draw.progress, training=True, workers=self._tokenisers
+        )
 
     def _row(self, draw: Draw) -> tuple[Source, int]:
         return self._sources[draw.source], draw.index
@@ -122,12 +132,37 @@ def sweep(
     source: Source, rows: range, family: Family, config: Config, training: bool = False
 ) -> Iterator[tuple[int, Posed | UserError]]:
     """Each row in order. Problems are seeded by the row alone, so every sweep of every run sets the same."""
-    prefetcher = Prefetcher(config)
-    for place, index in enumerate(rows):
-        outcome: Posed | UserError
-        try:
-            decoded = prefetcher.take((source, index), ((source, each) for each in rows[place + 1 :][:_ROWS_AHEAD]))
-            outcome = pose(decoded, family, config, Random(index), 0.0 if training else 1.0, training)
-        except UserError as error:
-            outcome = error
-        yield index, outcome
+    prefetcher = Prefetcher(config, family)
+    tokenisers = _tokenising_workers(family, config)
+    progress = 0.0 if training else 1.0
+
+    def start(place: int) -> Callable[[], Posed]:
+        upcoming = ((source, index) for index in rows[place + 1 :][:_ROWS_AHEAD])
+        decoded = prefetcher.take((source, rows[place]), upcoming)
+        return start_posing(decoded, family, config, Random(rows[place]), progress, training, tokenisers)
+
+    for first in range(0, len(rows), _ROWS_TOGETHER):
+        places = range(len(rows))[first : first + _ROWS_TOGETHER]
+        yield from zip(rows[first : first + _ROWS_TOGETHER], _pose_together(start, places), strict=True)
+
+
+def _pose_together(start: Callable[[int], Callable[[], Posed]], places: range) -> list[Posed | UserError]:
+    """Starts every row before it waits for any, so that the workers tokenise them side by side."""
+    started = [_attempt(partial(start, place)) for place in places]
+    return [finish if isinstance(finish, UserError) else _attempt(finish) for finish in started]
+
+
+def _attempt(work: Callable[[], _Result]) -> _Result | UserError:
+    try:
+        return work()
+    except UserError as error:
+        return error
+
+
+def _tokenising_workers(family: Family, config: Config) -> Executor | None:
+    """They have a pool of their own, or this step's prompts would queue behind the next step's photos."""
+    # An unknown processor may change its tokenizer's settings in each call, which fails beside another thread.
+    if not isinstance(family, SharingFamily) or not worker_count(config):
+        return None
+    family.tokenizer.encode("")  # the first call replaces the padding and truncation that its file may set
+    return ThreadPoolExecutor(worker_count(config), "mmrl-tokenise")

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 
 import torch
 
+from mmrl.group import Group
+from mmrl.learner.throughput import Throughput
 from mmrl.reporting.metrics import Stopwatch
 from mmrl.training.actor import Actor
 from mmrl.training.checkpoints import Checkpoint
@@ -20,6 +22,7 @@ class Learner:
         policy, config, cluster = actor.policy, actor.config, actor.cluster
         self._count = sum(weight.numel() for weight in policy.trainable().values())
         self._pass = GradientPass(policy, config, cluster, actor.sampler.foreign)
+        self._throughput = Throughput(policy, config, cluster.size)
         self.is_whole = True  # false after an update that failed half-way
         weights = checkpoint.tensors("weights") if checkpoint else {}
         if checkpoint:
@@ -37,6 +40,7 @@ class Learner:
     def restart(self, actor: Actor) -> None:
         """For the next stage, which the actor has the settings of."""
         self._actor, self._pass = actor, GradientPass(actor.policy, actor.config, actor.cluster, actor.sampler.foreign)
+        self._throughput = Throughput(actor.policy, actor.config, actor.cluster.size)
         self.optimizer.restart(actor.config.train)
 
     def accumulate(self, rollouts: Sequence[Rollout]) -> Gradient:
@@ -58,6 +62,12 @@ class Learner:
         rate = self.optimizer.learning_rate(step)
         return metrics | {"grad_norm": norms[0], "learning_rate": rate, "skipped_update": skipped}
 
+    def speed_metrics(self, groups: Sequence[Group], gradient: Gradient, clock: Stopwatch) -> dict[str, float]:
+        pieces = [piece for batch in gradient.lesson.batches for piece in batch if not piece.is_filler]
+        packed = [(piece.prompt, [len(distinct.sampled.ids) for distinct in piece.completions]) for piece in pieces]
+        flops = sum(self._actor.cluster.gather(self._throughput.training_flops(packed)))
+        return self._throughput.metrics(groups, gradient.metrics["tokens/computed"], flops, clock.metrics())
+
     def _apply(self, step: int, clock: Stopwatch) -> float:
         with clock("update"), advising("the optimiser's step"):
             norm = self.optimizer.step(step)
@@ -68,7 +78,9 @@ class Learner:
     def summary(self) -> str:
         actor, policy = self._actor, self._actor.policy
         parts = [str(policy.dtype).removeprefix("torch.")]
-        parts += [f"{policy.kernels.attention} attention", f"{policy.kernels.loss} loss"] * policy.shares_prompts
+        if policy.shares_prompts:
+            kernels = policy.kernels
+            parts += [f"{kernels.attention} attention", f"{kernels.layers} layers", f"{kernels.loss} loss"]
         parts += [f"{actor.sampler.name} rollout"]
         parts += [f"ZeRO-{self._zero}"] if self._zero else ["plain data parallelism"] * (actor.cluster.size > 1)
         devices = f"{actor.cluster.size} x {policy.device.type}" if actor.cluster.size > 1 else policy.device

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from PIL import Image
 
 from mmrl.distributed.cluster import Cluster
+from mmrl.inference.sampling import Sampled
 from mmrl.models.policy import Policy
-from mmrl.rollout.sampling import Sampled
 from mmrl.sample import IMAGE_MARKER, Message
 from mmrl.training.packing import Distinct, Piece
 

@@ -8,6 +8,9 @@ import torch
 import transformers
 
 from mmrl.config.schema import Config
+from mmrl.inference.native.sampler import KEPT_CACHE_BYTES
+from mmrl.inference.native.scheduler import most_prompts
+from mmrl.models.decoder import attention_shape
 from mmrl.models.family import Family
 from mmrl.models.trainable import choose_trainable
 
@@ -16,7 +19,7 @@ _LOSS_CHUNK_TOKENS = 2048
 
 @dataclass(frozen=True)
 class Estimate:
-    """In bytes. The rollout's memory is free again when training starts."""
+    """In bytes. The rollout's memory is free again when training starts, but for a small KV cache."""
 
     weights: float
     optimizer: float  # with gradients and fp32 masters
@@ -45,19 +48,24 @@ def estimate_memory(
     state = 0 if config.distributed.offload_optimizer else (12 if width == 2 or stage else 8) / (gpus if stage else 1)
     gradient = 4 / gpus * (not config.distributed.offload_optimizer) if stage >= 2 else 4
     text = family.architecture.get_text_config()
+    cache = _cache(text, config, gpus, prompt_tokens) * width
+    training_pass = _training_pass(text, config, prompt_tokens, width)
+    if backend == "builtin":
+        training_pass += min(cache, KEPT_CACHE_BYTES)
     rollout = {
-        "builtin": _cache(text, config, gpus, prompt_tokens) * width + width * (total - whole) * (stage == 3),
+        "builtin": cache + width * (total - whole) * (stage == 3),
         "vllm": total * width / config.rollout.vllm.tensor_parallel,
         "server": 0,
     }[backend]
-    return Estimate(weights, trained * (state + gradient), _training_pass(text, config, prompt_tokens, width), rollout)
+    return Estimate(weights, trained * (state + gradient), training_pass, rollout)
 
 
 def _training_pass(text: Any, config: Config, prompt_tokens: int, width: int) -> float:
     hidden, vocabulary = text.hidden_size, text.vocab_size
     tokens = max(config.train.micro_batch_tokens, prompt_tokens + config.rollout.max_new_tokens)
-    # What a layer keeps for the backward pass: its two norms in fp32, attention's inputs and output, and the MLP's.
-    layer = tokens * (2 * 4 * hidden + width * (6 * hidden + 4 * text.intermediate_size))
+    # What a layer keeps for the backward pass: each norm's input and output, the queries, the attention's output, and
+    # the MLP's gate, up and product. The keys and values, with a prompt's copied for each completion, count as two.
+    layer = tokens * width * (8 * hidden + 3 * text.intermediate_size)
     layers = text.num_hidden_layers
     kept = layers * tokens * hidden * width + layer if config.train.gradient_checkpointing else layers * layer
     logits = min(tokens, _LOSS_CHUNK_TOKENS) * vocabulary * (4 + width)
@@ -65,7 +73,11 @@ def _training_pass(text: Any, config: Config, prompt_tokens: int, width: int) ->
 
 
 def _cache(text: Any, config: Config, gpus: int, prompt_tokens: int) -> float:
-    size, heads = config.rollout.group_size, text.num_attention_heads
-    prompts = min(-(-config.train.prompts_per_step // gpus), max(1, config.rollout.batch_size // size))
-    keys = getattr(text, "num_key_value_heads", heads) * (getattr(text, "head_dim", None) or text.hidden_size // heads)
-    return float(2 * text.num_hidden_layers * keys * prompts * (prompt_tokens + size * config.rollout.max_new_tokens))
+    """Counts the values in the KV cache if every completion runs to its limit."""
+    group_size = config.rollout.group_size
+    own_prompts = -(-config.train.prompts_per_step // gpus)
+    prompts = min(own_prompts, most_prompts(config.rollout.batch_size, group_size))
+    rows = min(own_prompts * group_size, max(config.rollout.batch_size, group_size))
+    shape = attention_shape(text)
+    per_token = 2 * text.num_hidden_layers * shape.key_heads * shape.head_size
+    return float(per_token * (prompts * prompt_tokens + rows * config.rollout.max_new_tokens))

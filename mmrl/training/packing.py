@@ -1,15 +1,18 @@
 """Packs groups into micro-batches under a token budget."""
 
-from collections import Counter
+from bisect import bisect_left
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import count
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from mmrl.inference.sampling import Sampled
 from mmrl.models.family import EncodedPrompt
-from mmrl.rollout.sampling import Sampled
+from mmrl_kernels.transfer import upload
 
 
 @dataclass(frozen=True)
@@ -49,7 +52,7 @@ class Piece:
     is_filler: bool = False
 
     def __len__(self) -> int:
-        return len(self.prompt) + sum(len(completion.fed) for completion in self.completions)
+        return len(self.prompt) + sum(len(completion.sampled.ids) - 1 for completion in self.completions)
 
 
 @dataclass(frozen=True)
@@ -93,27 +96,50 @@ def _distinct(rollout: Rollout, skip_zero_advantage: bool) -> list[Distinct]:
 
 
 def _split(prompt: EncodedPrompt, completions: list[Distinct], budget: int) -> list[Piece]:
-    pieces: list[Piece] = []
-    for completion in completions:
-        if not pieces or (completion.fed and len(pieces[-1]) + len(completion.fed) > budget):
-            pieces.append(Piece(prompt))
-        pieces[-1].completions.append(completion)
+    """Makes as few pieces as the budget allows, and makes them even, since the largest decides the peak memory."""
+    pieces = _fill(prompt, completions, budget)
+    if len(pieces) > 1:
+        fewest = len(pieces)
+        even = bisect_left(range(budget), True, key=lambda tokens: len(_fill(prompt, completions, tokens)) <= fewest)
+        pieces = _fill(prompt, completions, even)
     if pieces:
         pieces[-1].last = True
     return pieces
 
 
+def _fill(prompt: EncodedPrompt, completions: list[Distinct], budget: int) -> list[Piece]:
+    pieces: list[Piece] = []
+    for completion in completions:
+        if not pieces or (completion.fed and len(pieces[-1]) + len(completion.fed) > budget):
+            pieces.append(Piece(prompt))
+        pieces[-1].completions.append(completion)
+    return pieces
+
+
 def loss_rows(batch: Sequence[Piece], device: torch.device) -> LossRows:
-    rows, start, numbers = [], 0, count()
+    columns: dict[str, list[Any]] = defaultdict(list)
+    start = 0
+    sequence = 0
     for completion in (completion for piece in batch for completion in piece.completions):
         sampled = completion.sampled
+        offsets = np.flatnonzero(sampled.trained)
         for advantage, copies in completion.copies.items():
-            whole = next(numbers), sum(sampled.trained), sampled.origin == "fresh", sampled.origin == "replayed"
-            rows += [
-                (start + offset, token, offset, advantage, copies, sampled.logprobs[offset], *whole)
-                for offset, token in enumerate(sampled.ids)
-                if sampled.trained[offset]
-            ]
+            values = {
+                "index": start + offsets,
+                "ids": np.array(sampled.ids)[offsets],
+                "offsets": offsets,
+                "advantages": np.float32(advantage),
+                "copies": copies,
+                "sampler_logprobs": np.array(sampled.logprobs, np.float32)[offsets],
+                "sequences": sequence,
+                "lengths": len(offsets),
+                "fresh": sampled.origin == "fresh",
+                "replayed": sampled.origin == "replayed",
+            }
+            for name, value in values.items():
+                columns[name].append(np.full(len(offsets), value))
+            sequence += 1
         start += len(sampled.ids)
-    index, *others = map(torch.tensor, zip(*rows, strict=True))
-    return LossRows(index, *(column.to(device) for column in others))
+    joined = {name: torch.from_numpy(np.concatenate(parts)) for name, parts in columns.items()}
+    index = joined.pop("index")
+    return LossRows(index, **{name: upload(column, device) for name, column in joined.items()})

@@ -1,6 +1,6 @@
 """Forward and backward over micro-batches: with shared prompts, or one completion at a time."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -26,6 +26,7 @@ class MicroBatch:
 
 def run_pass(policy: Policy, batches: Sequence[MicroBatch], losses: Sequence[TokenLoss]) -> list[HeadOutput]:
     """Adds each loss's gradient to the weights, unless gradients are off."""
+    policy.cache_features([piece.prompt for batch in batches for piece in batch.pieces])
     run = _lockstep_pass if policy.sharding.lockstep else _shared_pass if policy.shares_prompts else _generic_pass
     return [output._replace(loss=output.loss.detach()) for output in run(policy, batches, losses)]
 
@@ -37,46 +38,63 @@ def measure(policy: Policy, batches: Sequence[MicroBatch]) -> list[HeadOutput]:
 
 
 def _shared_pass(policy: Policy, batches: Sequence[MicroBatch], losses: Sequence[TokenLoss]) -> Iterator[HeadOutput]:
-    # The graph is cut after the tower, so that a group split over micro-batches still runs it once each way.
-    towers: dict[EncodedPrompt, Tensor] = {}
+    # The graph is cut after the vision encoder, so that a group split over micro-batches still runs it once each way.
+    encoded: dict[EncodedPrompt, Tensor] = {}
     cuts: dict[EncodedPrompt, Tensor] = {}
+    unfinished: set[EncodedPrompt] = set()
     for batch, loss in zip(batches, losses, strict=True):
-        for prompt in (piece.prompt for piece in batch.pieces):
-            if prompt not in towers and (features := policy.features(prompt)) is not None:
-                towers[prompt], cuts[prompt] = features, features.detach().requires_grad_(features.requires_grad)
-        output = _forward(policy, batch, loss, cuts.get)
+        prompts = _prompts_with_media(batch)
+        new = [prompt for prompt in dict.fromkeys(prompts) if prompt not in encoded]
+        for prompt, features in zip(new, policy.features(new), strict=True):
+            encoded[prompt] = features
+            cuts[prompt] = features.detach().requires_grad_(features.requires_grad)
+        output = _forward(policy, batch, loss, [cuts[prompt] for prompt in prompts])
         if output.loss.requires_grad:
             output.loss.backward()
-        for prompt in (piece.prompt for piece in batch.pieces if piece.last and piece.prompt in towers):
-            features, gradient = towers.pop(prompt), cuts.pop(prompt).grad
-            if gradient is not None:
-                features.backward(gradient)
+        unfinished.update(prompts)
+        unfinished.difference_update(piece.prompt for piece in batch.pieces if piece.last)
+        if not unfinished:  # prompts that were encoded together share one graph
+            trained = [prompt for prompt, cut in cuts.items() if cut.grad is not None]
+            if trained:
+                torch.autograd.backward(
+                    [encoded[prompt] for prompt in trained], [cuts[prompt].grad for prompt in trained]
+                )
+            encoded.clear()
+            cuts.clear()
         yield output
 
 
 def _lockstep_pass(policy: Policy, batches: Sequence[MicroBatch], losses: Sequence[TokenLoss]) -> Iterator[HeadOutput]:
     """One forward and one backward for each micro-batch, as ZeRO needs. A split group runs a trained tower again."""
+
+    def forward(batch: MicroBatch, loss: TokenLoss) -> HeadOutput:
+        # One prompt at a time, since all ranks must call a trained encoder equally often.
+        features = [policy.features([prompt])[0] for prompt in _prompts_with_media(batch)]
+        return _forward(policy, batch, loss, features)
+
     for batch, loss in zip(batches, losses, strict=True):
-        output = policy.sharding.forward(partial(_forward, policy, batch, loss, policy.features), batch is batches[-1])
+        output = policy.sharding.forward(partial(forward, batch, loss), batch is batches[-1])
         if output.loss.requires_grad:
             policy.sharding.backward(output.loss)
         yield output
 
 
-def _forward(
-    policy: Policy, batch: MicroBatch, loss: TokenLoss, features: Callable[[EncodedPrompt], Tensor | None]
-) -> HeadOutput:
+def _prompts_with_media(batch: MicroBatch) -> list[EncodedPrompt]:
+    return [piece.prompt for piece in batch.pieces if piece.prompt.media_key]
+
+
+def _forward(policy: Policy, batch: MicroBatch, loss: TokenLoss, features: Sequence[Tensor]) -> HeadOutput:
     def head(hidden: Tensor) -> HeadOutput:
         if isinstance(loss, PolicyLoss) and loss.needs_whole_sequences:
             logprobs, entropy = fused_logprobs(hidden, policy.head_weight(), batch.tokens, policy.kernels.softmax)
             return HeadOutput(loss(logprobs, entropy, slice(None)).sum(), logprobs.detach(), entropy.detach())
         return fused_loss(hidden, policy.head_weight(), batch.tokens, loss, policy.kernels.softmax)
 
-    hidden = _completion_states(policy, batch, [features(piece.prompt) for piece in batch.pieces])
+    hidden = _completion_states(policy, batch, features)
     return policy.sharding.with_head(head, hidden)
 
 
-def _completion_states(policy: Policy, batch: MicroBatch, features: Sequence[Tensor | None]) -> Tensor:
+def _completion_states(policy: Policy, batch: MicroBatch, features: Sequence[Tensor]) -> Tensor:
     """The hidden state that predicts each trained token, from one row of `[prompt | c1 | ... | cG]` per piece."""
     ids, positions, predictors, start = [], [], [], 0
     for piece in batch.pieces:

@@ -1,7 +1,11 @@
 """From a row to what the model reads, once for a whole group."""
 
+from collections.abc import Callable, Sequence
+from concurrent.futures import Executor
 from dataclasses import dataclass, replace
+from functools import partial
 from random import Random
+from typing import Any
 
 from mmrl.config.schema import Config
 from mmrl.data.clips import Clip, read_clip
@@ -10,11 +14,12 @@ from mmrl.data.prefetch import Decoded
 from mmrl.data.routing import check_label
 from mmrl.errors import UserError, located
 from mmrl.group import Context
+from mmrl.inference.sampling import Sampled
 from mmrl.models.family import EncodedPrompt, Family
-from mmrl.rollout.sampling import Sampled
-from mmrl.sample import Sample
+from mmrl.sample import Message, Sample
 from mmrl.scoring.conversation import compose
 from mmrl.scoring.demonstration import demonstration, target_completion
+from mmrl.task import Task
 
 
 @dataclass(frozen=True)
@@ -28,42 +33,102 @@ class Posed:
 
 
 def pose(decoded: Decoded, family: Family, config: Config, rng: Random, progress: float, training: bool) -> Posed:
-    task, sample = decoded.problem.task, decoded.problem.sample
-    with located(sample.origin):
-        if (made := task.prepare(sample, rng)) is not sample:
-            images = list(map(load_image, made.images))
-            kept = {name: getattr(sample, name) for name in ("id", "task", "source", "origin", "verifier")}
-            sample = replace(made, images=images, **kept)
-        clips: list[Clip] = decoded.clips or [read_clip(video, config) for video in sample.videos]
-        context = Context(decoded.problem.options, progress, training, family.frames(sample.images, clips))
-        if decoded.problem.verifiable:
-            check_label(task, sample, context)
-        try:
-            messages = compose(task, sample, context, rng)
-        except ValueError as error:
-            if decoded.problem.verifiable:
-                raise
-            raise UserError(
-                f"task {sample.task} cannot write the prompt of a row without an `answer`: {error}"
-            ) from None
-        prompt = family.encode(messages, sample.images, clips)
-        if len(prompt) > (limit := prompt_limit(family, config)):
-            raise UserError(
-                f"the prompt has {len(prompt)} tokens and the limit is {limit}; lower model.max_pixels or "
-                "model.video.max_frames, or raise data.max_prompt_tokens"
-            )
-        posed, settings = Posed(sample, context, prompt, decoded.problem.verifiable), config.algorithm
-        if training and settings.supervised:
-            text = demonstration(task, sample, context, prompt.think_opened, settings.thought_dropout, rng)
-            posed = replace(posed, given=_given(text, prompt, family))
-        if training and settings.inject_target and sample.labelled:
-            text = target_completion(task, sample, context, prompt.think_opened)
-            posed = replace(posed, given=_given(text, prompt, family))
-        if training and settings.temporal and clips:
-            posed = replace(
-                posed, shuffled=family.encode(messages, sample.images, [_shuffled(each, rng) for each in clips])
-            )
-    return posed
+    return start_posing(decoded, family, config, rng, progress, training, workers=None)()
+
+
+def start_posing(
+    decoded: Decoded,
+    family: Family,
+    config: Config,
+    rng: Random,
+    progress: float,
+    training: bool,
+    workers: Executor | None,
+) -> Callable[[], Posed]:
+    """Has the task write the prompt, and gives it to the workers to tokenise. Returns a function that waits for it."""
+    task = decoded.problem.task
+    verifiable = decoded.problem.verifiable
+    with located(decoded.problem.sample.origin):
+        sample = _prepared(decoded, rng)
+        decoded_images = list(sample.images)
+        if decoded.resized is None or decoded.frames is None:
+            clips = [read_clip(video, config) for video in sample.videos]
+            frames = family.frames(sample.images, clips)
+        else:
+            clips = decoded.resized.clips
+            frames = decoded.frames
+        context = Context(decoded.problem.options, progress, training, frames)
+        messages = _messages(task, sample, context, verifiable, rng)
+        if decoded.resized is None:
+            media = family.resize(sample.images, clips)
+        elif _were_touched(sample.images, decoded_images):
+            media = replace(decoded.resized, images=family.resize(sample.images, clips).images)
+        else:
+            media = decoded.resized
+    encode = partial(family.encode_resized, messages, media)
+    wait_for_prompt = workers.submit(encode).result if workers else encode
+
+    def finish() -> Posed:
+        with located(sample.origin):
+            prompt = wait_for_prompt()
+            _check_length(prompt, family, config)
+            posed = Posed(sample, context, prompt, verifiable)
+            if training:
+                posed = replace(posed, given=_given_completion(task, posed, family, config, rng))
+            if training and config.algorithm.temporal and media.clips:
+                shuffled = replace(media, clips=[_shuffled(clip, rng) for clip in media.clips])
+                posed = replace(posed, shuffled=family.encode_resized(messages, shuffled))
+        return posed
+
+    return finish
+
+
+def _prepared(decoded: Decoded, rng: Random) -> Sample:
+    sample = decoded.problem.sample
+    made = decoded.problem.task.prepare(sample, rng)
+    if made is sample:
+        return sample
+    kept = {name: getattr(sample, name) for name in ("id", "task", "source", "origin", "verifier")}
+    return replace(made, images=[load_image(image) for image in made.images], **kept)
+
+
+def _messages(task: Task, sample: Sample, context: Context, verifiable: bool, rng: Random) -> list[Message]:
+    if verifiable:
+        check_label(task, sample, context)
+    try:
+        return compose(task, sample, context, rng)
+    except ValueError as error:
+        if verifiable:
+            raise
+        raise UserError(f"task {sample.task} cannot write the prompt of a row without an `answer`: {error}") from None
+
+
+def _were_touched(images: Sequence[Any], decoded_images: Sequence[Any]) -> bool:
+    """Tells whether a hook may have drawn on an image or swapped one, so that the resized copies are out of date."""
+    if list(map(id, images)) != list(map(id, decoded_images)):
+        return True
+    return any(image.is_loaded for image in images)
+
+
+def _check_length(prompt: EncodedPrompt, family: Family, config: Config) -> None:
+    limit = prompt_limit(family, config)
+    if len(prompt) > limit:
+        raise UserError(
+            f"the prompt has {len(prompt)} tokens and the limit is {limit}; lower model.max_pixels or "
+            "model.video.max_frames, or raise data.max_prompt_tokens"
+        )
+
+
+def _given_completion(task: Task, posed: Posed, family: Family, config: Config, rng: Random) -> Sampled | None:
+    settings = config.algorithm
+    think_opened = posed.prompt.think_opened
+    if settings.supervised:
+        text = demonstration(task, posed.sample, posed.context, think_opened, settings.thought_dropout, rng)
+    elif settings.inject_target and posed.sample.labelled:
+        text = target_completion(task, posed.sample, posed.context, think_opened)
+    else:
+        return None
+    return _given(text, posed.prompt, family)
 
 
 def _given(text: str, prompt: EncodedPrompt, family: Family) -> Sampled:

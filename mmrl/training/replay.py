@@ -11,9 +11,9 @@ from pydantic import BaseModel
 from mmrl.config.algorithm import ReplayConfig
 from mmrl.distributed.cluster import Cluster
 from mmrl.errors import UserError
+from mmrl.inference.sampling import Sampled
 from mmrl.models.family import EncodedPrompt
 from mmrl.reporting.console import notice
-from mmrl.rollout.sampling import Sampled
 from mmrl.training.feed import Draw, TrainingFeed
 from mmrl.training.packing import Rollout
 

@@ -172,6 +172,7 @@ class Trainer:
             **learned,
             **experience.metrics,
             **clock.metrics(),
+            **self._learner.speed_metrics(experience.groups, gradient, clock),
         }
 
     def _catch_up(self) -> None:

@@ -8,7 +8,7 @@ import trl
 import formulas
 from helpers import make_config
 from mmrl.algorithms.advantages import advantages
-from mmrl.rollout.sampling import Sampled
+from mmrl.inference.sampling import Sampled
 from mmrl.training.packing import Rollout
 from stock import accumulate_gradient, encode, gradients, make_policy, nudge, stock_models, worst_error
 

@@ -13,7 +13,7 @@ from mmrl.algorithms.advantages import advantages
 from mmrl.algorithms.losses import PolicyLoss, token_weights
 from mmrl.config.algorithm import AlgorithmConfig
 from mmrl.distributed.cluster import Cluster
-from mmrl.rollout.sampling import Sampled
+from mmrl.inference.sampling import Sampled
 from mmrl.training import gradient, passes
 from mmrl.training.packing import Rollout
 from stock import (

@@ -1,20 +1,26 @@
 """Mixtures, hold-out, decoding ahead and bad rows."""
 
+import pickle
 import threading
-from collections import Counter
+from collections import Counter, defaultdict
 from itertools import islice
 from pathlib import Path
 
+import numpy as np
 import pytest
+from PIL import Image, ImageDraw
 
 import mmrl
-from helpers import make_config, noise, read_jsonl, write_rows
+from helpers import Colour, make_config, noise, read_jsonl, write_rows
 from mmrl import Sample, Trainer, UserError, Video
 from mmrl.data import prefetch
 from mmrl.data.holdout import held_out
 from mmrl.data.mixture import Mixture
 from mmrl.data.routing import Router
 from mmrl.data.source import open_sources
+from mmrl.models.family import Family
+from mmrl.models.loading import load_family
+from mmrl.training.feed import sweep
 
 
 def test_a_mixture_keeps_its_shares_covers_each_source_and_resumes():
@@ -102,12 +108,68 @@ def test_a_group_decodes_its_media_once_and_ahead_of_its_step(monkeypatch):
 
 
 def test_decoding_ahead_keeps_to_its_byte_limit():
-    config = make_config("data.train=[{recipe: {name: shapes, count: 30, size: 256}}]", "data.prefetch_mb=1")
+    rows = "data.train=[{recipe: {name: shapes, count: 30, size: 256}}]"
+    config = make_config(rows, "data.prefetch_mb=1", "model.max_pixels=65536", family="smolvlm")
     (source,), _ = open_sources(config, Router({}))
-    prefetcher = prefetch.Prefetcher(config)
+    prefetcher = prefetch.Prefetcher(config, load_family(config.model))
     for index in range(5):
         prefetcher.take((source, index), ((source, each) for each in range(index + 1, 30)))
     assert sum(future.result().size for future in prefetcher._waiting.values()) == 1 << 20
+
+
+def test_workers_resize_and_tokenise_and_the_tasks_hooks_stay_on_the_main_thread(monkeypatch):
+    threads = defaultdict(set)
+
+    def watch(owner, name):
+        method = getattr(owner, name)
+
+        def watched(*arguments):
+            threads[name].add(threading.current_thread() is threading.main_thread())
+            return method(*arguments)
+
+        monkeypatch.setattr(owner, name, watched)
+
+    trainer = Trainer(make_config("train.prompts_per_step=4"))
+    trainer.step()  # whose first row nobody could have read ahead
+    for owner, name in (Family, "resize"), (Family, "encode_resized"), (Colour, "prompt"), (Colour, "check"):
+        watch(owner, name)
+    trainer.step()
+    assert threads == {"resize": {False}, "encode_resized": {False}, "prompt": {True}, "check": {True}}
+
+
+def photo_rows(task):
+    noise(900, 600).save("photo.png")
+    return "data.train=" + write_rows("rows.jsonl", [{"task": task, "question": "?", "images": ["photo.png"]}] * 2)
+
+
+def test_a_step_holds_no_photo_at_full_size_and_whoever_reads_one_gets_the_original():
+    first, second = Trainer(make_config(photo_rows("colour"), "logging.gallery=false")).step()
+    (image,), original = first.sample.images, noise(900, 600)
+    assert isinstance(image, Image.Image) and (image.size, image.mode) == ((900, 600), "RGB")
+    assert len(pickle.dumps(image)) < 1000 and not image.is_loaded
+    assert pickle.loads(pickle.dumps(image)) == original
+    assert np.array_equal(image, original) and image == original == image.crop()
+    ImageDraw.Draw(image).line((0, 0, 9, 9), "red")
+    assert pickle.loads(pickle.dumps(image)).getpixel((3, 3)) == (255, 0, 0)
+    noise(90, 60).save("photo.png")
+    with pytest.raises(UserError, match=r"photo\.png was replaced"):
+        second.sample.images[0].load()
+
+
+@pytest.mark.parametrize("how", ["draws on it", "swaps it"])
+def test_the_model_sees_what_a_prompt_hook_does_to_an_image(how, monkeypatch):
+    def prompt(self, sample, context):
+        if how == "draws on it":
+            sample.images[0].paste("red", (0, 0, 900, 600))
+        else:
+            sample.images[0] = Image.new("RGB", (900, 600), "red")
+        return "?"
+
+    monkeypatch.setattr(Colour, "prompt", prompt)
+    config = make_config(photo_rows("colour"))
+    (source,), _ = open_sources(config, Router({}))
+    ((_, posed),) = sweep(source, range(1), load_family(config.model), config)
+    assert [colour for _, colour in posed.prompt.pictures[0].getcolors()] == [(255, 0, 0)]
 
 
 def rows_with(bad, good):

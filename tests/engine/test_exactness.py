@@ -91,7 +91,7 @@ def test_wrong_positions_would_be_noticed(family, mistake):
 def test_copies_are_computed_once_and_flat_groups_not_at_all():
     config, policy, rollouts, *_ = prepare("qwen2.5-vl", ["image"])
     seen = []
-    policy.model.model.language_model.register_forward_hook(lambda _, __, out: seen.append(out[0].shape[1]))
+    policy.model.model.language_model.embed_tokens.register_forward_hook(lambda _, __, out: seen.append(len(out)))
     accumulate_gradient(policy, rollouts, config)
     assert seen == [len(rollouts[0].prompt) + 3 + 18]
 
@@ -105,6 +105,25 @@ def test_micro_batches_keep_to_the_budget_and_cut_nothing():
         pieces = [piece for batch in batches for piece in batch if piece.prompt is rollout.prompt]
         packed = {each.sampled.ids for piece in pieces for each in piece.completions}
         assert packed == {each.ids for each in rollout.completions}
+
+
+def test_a_group_over_the_budget_is_split_evenly():
+    _, _, (rollout, _), *_ = prepare("qwen2.5-vl", ["text"])
+    completions = [replace(rollout.completions[0], ids=(number,) * 11, trained=(True,) * 11) for number in range(8)]
+    batches = pack([Rollout(rollout.prompt, completions, [1.0] * 8)], len(rollout.prompt) + 70, False)
+    assert [len(piece.completions) for (piece,) in batches] == [4, 4]
+
+
+@pytest.mark.parametrize("trained", [True, False])
+@pytest.mark.parametrize("family", ["qwen2.5-vl", "qwen3-vl", "smolvlm"])
+def test_the_vision_encoder_is_exact_in_batches(family, trained):
+    config, policy, rollouts, *expected = prepare(family, comparable_media(family), f"model.train_vision={trained}")
+    policy.encoder_batch_pixels = 1 << 25
+    batches, features = [], policy.family.features
+    policy.family.features = lambda model, prompts: batches.append(len(prompts)) or features(model, prompts)
+    for config.train.micro_batch_tokens in 100_000, max(len(each.prompt) for each in rollouts) + 10:
+        assert_exact(config, policy, rollouts, *expected)
+    assert batches[0] == len(comparable_media(family)) - 1  # all but the text
 
 
 def test_tokens_outside_the_trained_mask_carry_no_loss():

@@ -8,9 +8,9 @@ import yaml
 
 import mmrl
 from helpers import FAMILIES, make_config, noise, run_cli
+from mmrl.inference.native.sampler import NativeSampler
 from mmrl.models.adapters import plain_weights
 from mmrl.models.loading import load_family, load_weights
-from mmrl.rollout.builtin import BuiltinRollout
 from rank_cases import HELD_OUT
 from stock import encode, make_policy, nudge, sampling, stock_logprobs
 
@@ -39,7 +39,7 @@ def load(folder):
 
 def gap(model, policy):
     prompt = encode(policy.family, "image")
-    ((sampled, *_),) = BuiltinRollout(policy, 8, 4096).generate([prompt], sampling(policy))
+    ((sampled, *_),) = NativeSampler(policy, 8, 4096).generate([prompt], sampling(policy))
     return (stock_logprobs(model, policy, prompt, sampled.ids) - torch.tensor(sampled.logprobs)).abs().max()
 
 

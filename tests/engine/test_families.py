@@ -13,8 +13,9 @@ from mmrl.config.model import VideoConfig
 from mmrl.data.video import decode_clip, frame_count
 from mmrl.models.loading import load_family
 from mmrl_tasks.grounding import Grounding
-from stock import clip, encode
+from stock import clip, encode, model_with_merges
 
+CPU = torch.device("cpu")
 QWENS = FAMILIES[:3]
 
 
@@ -61,7 +62,7 @@ def test_qwen_images_equal_the_published_recipe(name, size):
     images, _ = process_vision_info(chat, image_patch_size=pixels.patch_size)
     text = family.processor.apply_chat_template(chat, add_generation_prompt=True)
     expected = family.processor(text=[text], images=images, return_tensors="pt")
-    found = show(family, image).inputs
+    found = show(family, image).inputs_for(CPU, torch.float32)
     assert all(torch.equal(found[key], expected[key]) for key in ["input_ids", "pixel_values", "image_grid_thw"])
 
 
@@ -112,7 +113,7 @@ def test_smolvlm_tiles_equal_the_stock_processors(name):
     found = show(family, image)
     expected = family.processor(text=[found.text], images=[[image]], return_tensors="pt")
     assert torch.equal(found.inputs["input_ids"], expected["input_ids"])
-    torch.testing.assert_close(found.inputs["pixel_values"], expected["pixel_values"])
+    torch.testing.assert_close(found.input_for("pixel_values", CPU, torch.float32), expected["pixel_values"])
 
 
 def test_smolvlm_video_equals_the_stock_processors():
@@ -123,7 +124,9 @@ def test_smolvlm_video_equals_the_stock_processors():
     expected = family.processor(text=[text], videos=[[frames]], video_metadata=[[metadata]], return_tensors="pt")
     found = family.encode([Message("user", "<video>Hi")], [], [video])
     assert torch.equal(found.inputs["input_ids"], expected["input_ids"])
-    torch.testing.assert_close(found.inputs["pixel_values"], expected["pixel_values"], atol=0.03, rtol=0)
+    torch.testing.assert_close(
+        found.input_for("pixel_values", CPU, torch.float32), expected["pixel_values"], atol=0.03, rtol=0
+    )
 
 
 def test_qwen25_video_positions_follow_the_clock():
@@ -134,6 +137,39 @@ def test_qwen25_video_positions_follow_the_clock():
         times = prompt.positions[0, shown].unique()
         assert (times - times[0]).tolist() == [step * pair for pair in range(8)]
         assert prompt.positions[:, shown.nonzero()[-1] + 1].unique() == times[-1] + 1
+
+
+@pytest.mark.parametrize("name", QWENS)
+def test_qwen_video_pixels_equal_the_stock_processors(name):
+    family = family_of(name)
+    prompt = encode(family, "video")
+    expected = family.processor.video_processor([prompt.pictures], do_resize=False, do_sample_frames=False)
+    assert torch.equal(prompt.input_for("pixel_values_videos", CPU, torch.float32), expected["pixel_values_videos"])
+
+
+@pytest.mark.parametrize("frames", [16, 32])
+def test_qwen25_video_positions_survive_vllms_rounding_to_bfloat16(frames):
+    family = family_of("qwen2.5-vl")
+    for seconds in np.linspace(20, 40, 23).tolist():
+        prompt = family.encode([Message("user", "<video>Hi")], [], [clip(seconds, frames)])
+        step = prompt.inputs["second_per_grid_ts"].bfloat16().item()
+        times = prompt.positions[0, prompt.ids == family.architecture.video_token_id].unique()
+        assert (times - times[0]).tolist() == [int(pair * 2 * step) for pair in range(frames // 2)]
+        assert step == pytest.approx(2 * seconds / frames, rel=0.004)
+
+
+@pytest.mark.parametrize("before", ["Watch this.", "Watch this ", "(<video>) and (", ""])
+def test_qwen3_tokenises_a_timestamp_apart_from_the_text_as_vllm_does(before):
+    family = family_of("qwen3-vl", f"model.name={model_with_merges('qwen3-vl')}")
+    assert len(family.tokenizer.encode(".<")) == len(family.tokenizer.encode(" <")) == 1
+    clips = [clip(0.8, frames=2)] * (1 + before.count("<video>"))
+    prompt = family.encode([Message("user", f"{before}<video>?")], [], clips)
+    frames = "<|video_pad|>" * (int(prompt.inputs["video_grid_thw"][0].prod()) // 4)
+    video = family.tokenizer.encode(f"<0.2 seconds><|vision_start|>{frames}<|vision_end|>")
+    placeholder = family.architecture.video_token_id
+    pieces = [video if token == placeholder else [token] for token in family.engine_inputs(prompt).ids]
+    assert prompt.ids.tolist() == [token for piece in pieces for token in piece]
+    assert {prompt.inputs[name].shape[1] for name in ("attention_mask", "mm_token_type_ids")} == {len(prompt)}
 
 
 def test_qwen3_is_told_the_frame_times():

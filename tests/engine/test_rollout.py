@@ -3,7 +3,7 @@ import torch
 
 from helpers import FAMILIES, make_config, noise
 from mmrl import Message
-from mmrl.rollout.builtin import BuiltinRollout
+from mmrl.inference.native.sampler import NativeSampler
 from mmrl.training.packing import Rollout
 from stock import (
     MEDIA,
@@ -19,7 +19,7 @@ from stock import (
 
 
 def generate(policy, prompts, batch_size=256, prefill_tokens=4096, **settings):
-    return BuiltinRollout(policy, batch_size, prefill_tokens).generate(prompts, sampling(policy, **settings))
+    return NativeSampler(policy, batch_size, prefill_tokens).generate(prompts, sampling(policy, **settings))
 
 
 def end_often(policy):
@@ -55,7 +55,7 @@ def test_prompts_and_equal_beginnings_are_read_once_and_finished_rows_are_droppe
     policy = make_policy(config)
     end_often(policy)
     prompts, fed = [encode(policy.family, kind) for kind in MEDIA], []
-    policy.model.model.language_model.register_forward_hook(lambda _, __, out: fed.append(out[0].shape[1]))
+    policy.model.model.language_model.embed_tokens.register_forward_hook(lambda _, __, out: fed.append(len(out)))
     groups = generate(policy, prompts, size=8, longest=12, temperature=0.2)
     unfinished = [
         [(n, each.ids[:step]) for n, group in enumerate(groups) for each in group if len(each.ids) > step]
@@ -78,7 +78,7 @@ def test_placeholders_and_ids_past_the_tokenizer_are_never_sampled(family):
             head[token] = sign * head[0]
         assert policy.family.architecture.image_token_id in tempting
         _, stock = stock_models(policy, config)
-        assert stock(**prompt.inputs).logits[0, -1].softmax(-1)[tempting].sum() > 0.999
+        assert stock(**prompt.inputs_for(policy.device, policy.dtype)).logits[0, -1].softmax(-1)[tempting].sum() > 0.999
     (group,) = generate(policy, [prompt], size=16)
     assert not {token for each in group for token in each.ids} & set(tempting)
     expected = stock_logprobs(stock, policy, prompt, group[0].ids)

@@ -3,25 +3,32 @@
 import importlib.util
 import json
 import math
+import os
 import re
 import socket
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 
 import mmrl
 from helpers import make_config, run_cli
 from mmrl import UserError
 from mmrl.config.loading import load_config
+from mmrl.data.video import Clip
 from mmrl.distributed.balance import plan
 from mmrl.distributed.environment import placement
 from mmrl.distributed.zero_settings import deepspeed_settings, zero_stage
 from mmrl.errors import is_installed
+from mmrl.inference.vllm.model_folder import describe_model
 from mmrl.models.loading import load_family
 from mmrl.rollout.backends import pick_backend
+from mmrl.rollout.channel import Channel, open_store
+from mmrl.rollout.vllm_engine import _options
 from mmrl.training.memory_estimate import estimate_memory
 from stock import accumulate_gradient, encode, gradients, make_policy, mixed_group, stock_step, worst_error
 
@@ -118,6 +125,41 @@ def test_a_server_that_is_not_there_is_tried_a_bounded_number_of_times(monkeypat
         with pytest.raises(UserError, match="Is `mmrl serve` running"):
             mmrl.Trainer(make_config("rollout.backend=server", server))
     assert pauses == [2, 4, 8]
+
+
+def test_an_nccl_channel_is_made_to_block_and_the_jobs_other_groups_are_not(monkeypatch):
+    """NCCL itself needs GPUs, and tests/gpu kills a real server."""
+    seen = []
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    monkeypatch.setattr(
+        "torch.distributed.ProcessGroupNCCL", lambda *_: seen.append(os.environ["TORCH_NCCL_BLOCKING_WAIT"]), False
+    )
+    store = open_store("127.0.0.1")
+    Channel("127.0.0.1", store.port, "weights", 0, 2, torch.device("cuda"))
+    assert seen == ["1"] and "TORCH_NCCL_BLOCKING_WAIT" not in os.environ
+
+
+def test_vllm_is_given_the_same_folder_for_the_same_model(tmp_path):
+    configs = make_config(), make_config("train.seed=5"), make_config("model.max_pixels=50000")
+    first, again, other = (describe_model(load_family(config.model), tmp_path) for config in configs)
+    assert first == again != other
+    assert set(first.parent.iterdir()) == {first, other} and (first / "config.json").exists()
+
+
+def test_a_cache_that_cannot_be_written_costs_only_the_compilation(capsys):
+    Path("a-file").touch()
+    folder = describe_model(load_family(make_config().model), Path("a-file"))
+    assert (folder / "config.json").exists() and "set VLLM_CACHE_ROOT" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["qwen2.5-vl", "qwen3-vl"])
+def test_vllms_batch_holds_the_longest_video(name):
+    config = make_config("model.video={max_frames: 40, max_pixels: 401408}", family=name)
+    config.rollout.vllm.options["enable_chunked_prefill"] = True  # as on a GPU
+    family = load_family(config.model)
+    frames = [Image.new("RGB", (896, 448))] * 40
+    prompt = family.encode([mmrl.Message("user", "<video>")], [], [Clip(frames, tuple(range(40)), 40.0)])
+    assert 8192 < len(prompt) - 100 < _options(config, family, True)["max_num_batched_tokens"] < 1.1 * len(prompt)
 
 
 def test_srun_without_a_meeting_place_is_explained(monkeypatch):

@@ -1,19 +1,22 @@
 """The quicker paths give the plain ones' results, and do less."""
 
+import copy
 import gzip
 import json
 from pathlib import Path
 
 import pytest
 import torch
+import transformers
+from transformers import vision_utils
 
 import mmrl
-from helpers import FAMILIES, make_config
-from mmrl.models.loading import load_family, load_weights
-from mmrl.models.shortcuts import speed_up_layers
-from mmrl.rollout.builtin import BuiltinRollout
+from helpers import FAMILIES, make_config, noise
+from mmrl.inference.native.sampler import NativeSampler
+from mmrl.models import qwen_layout
+from mmrl.models.loading import load_family
+from mmrl.models.shortcuts import pad_odd_mlps
 from stock import (
-    MEDIA,
     accumulate_gradient,
     encode,
     gradients,
@@ -38,18 +41,36 @@ def test_the_gradient_is_exact_with_every_layer_on_onednn(family, monkeypatch):
     assert worst_error(gradients(policy.model), expected) < 1e-4
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_the_gpus_fused_norm_gives_the_stock_gradient(family):
-    config = make_config("model.train_vision=true", family=family)
-    policy, found = make_policy(config), []
-    for fused in False, True:
-        model = load_weights(load_family(config.model), policy.device, policy.dtype)
-        if fused:
-            speed_up_layers(model, torch.device("cuda"))
-            assert "forward" in vars(policy.family.language_model(model).norm)
+def test_an_mlp_of_odd_width_is_padded_and_gives_the_stock_gradient():
+    architecture = load_family(make_config().model).architecture
+    architecture.vision_config.intermediate_size = 107
+    torch.manual_seed(0)
+    stock = transformers.AutoModelForImageTextToText.from_config(architecture)
+    padded = copy.deepcopy(stock)
+    pad_odd_mlps(padded)
+    policy, widths = make_policy(make_config()), []
+    for model in stock, padded:
+        model.model.visual.blocks[0].mlp.up_proj.register_forward_hook(lambda *io: widths.append(io[2].shape[1]))
         stock_logprobs(model, policy, encode(policy.family, "image"), [5, 6, 7]).sum().backward()
-        found.append(gradients(model))
-    assert worst_error(*found) < 1e-4
+    assert widths == [107, 128]
+    assert worst_error(gradients(padded), gradients(stock)) < 1e-4
+
+
+def test_a_grids_window_order_is_worked_out_once(monkeypatch):
+    calls, window_index = [], vision_utils.get_vision_window_index
+    monkeypatch.setattr(vision_utils, "get_vision_window_index", lambda *given: calls.append(1) or window_index(*given))
+    qwen_layout._windows.cache_clear()
+    policy = make_policy(make_config())
+    sizes = [(140, 84), (84, 140), (140, 84)]
+    question = [mmrl.Message("user", "<image>?")]
+    policy.features([policy.family.encode(question, [noise(*size, seed)], []) for seed, size in enumerate(sizes)])
+    assert len(calls) == 2
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_pixels_travel_as_bytes(family):
+    inputs = encode(load_family(make_config(family=family).model), "video and image").inputs
+    assert {value.dtype for name, value in inputs.items() if "pixel" in name} == {torch.uint8}
 
 
 def test_the_last_mlp_sees_only_the_rows_that_predict_a_token():
@@ -57,33 +78,17 @@ def test_the_last_mlp_sees_only_the_rows_that_predict_a_token():
     policy = make_policy(config)
     rollouts, *_ = stock_step(policy, config, [encode(policy.family, "image")], [[([5, 6, 7], 1.0), ([8, 9], -1.0)]])
     for layer in policy.model.model.language_model.layers:
-        layer.mlp.up_proj.register_forward_hook(lambda _, __, output: seen.append(output.shape[1]))
+        layer.mlp.up_proj.register_forward_hook(lambda _, __, output: seen.append(len(output)))
     metrics, prompt = accumulate_gradient(policy, rollouts, config).metrics, len(rollouts[0].prompt)
     assert seen == [prompt + 3, 1 + 3]
     assert (metrics["tokens/computed"], metrics["tokens/saved"]) == (prompt + 3, prompt)
 
 
-@pytest.mark.parametrize("temperature", [0.0, 1.0])
-@pytest.mark.parametrize("family", ["qwen3-vl", "smolvlm"])
-def test_decoding_with_fixed_shapes_draws_the_same_tokens(family, temperature, monkeypatch):
-    monkeypatch.setattr("mmrl.rollout.decoding._LEAST_ROOM", 4)
-    policy = make_policy(make_config("model.lora.rank=4", family=family))
-    nudge(policy)
-    policy.end_ids = list(range(0, 500, 25))  # so that rows leave at many lengths
-    prompts, settings = [encode(policy.family, kind) for kind in MEDIA], sampling(policy, 4, 40, 0, temperature)
-    fixed, plain = (BuiltinRollout(policy, 12, 300, replay).generate(prompts, settings) for replay in (True, False))
-    assert len({len(each.ids) for group in plain for each in group}) > 8 * temperature
-    for ours, theirs in (pair for groups in zip(fixed, plain, strict=True) for pair in zip(*groups, strict=True)):
-        assert (ours.ids, ours.truncated) == (theirs.ids, theirs.truncated)
-        assert ours.logprobs == pytest.approx(theirs.logprobs, abs=1e-4)
-
-
-@pytest.mark.parametrize("replay", [True, False])
-def test_logits_that_are_not_finite_are_reported(replay):
+def test_logits_that_are_not_finite_are_reported():
     policy = make_policy(make_config())
     nudge(policy, torch.nan)
     with pytest.raises(FloatingPointError, match="logits are not finite"):
-        BuiltinRollout(policy, 8, 300, replay).generate([encode(policy.family, "text")], sampling(policy))
+        NativeSampler(policy, 8, 300).generate([encode(policy.family, "text")], sampling(policy))
 
 
 def test_one_step_can_be_profiled_and_every_phase_is_timed():

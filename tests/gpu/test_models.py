@@ -10,7 +10,7 @@ for needed in "transformers", "peft", "pydantic", "av", "qwen_vl_utils", "num2wo
 
 import mmrl
 from helpers import FAMILIES, make_config, noise
-from mmrl.rollout.builtin import BuiltinRollout
+from mmrl.inference.native.sampler import NativeSampler
 from stock import (
     MEDIA,
     accumulate_gradient,
@@ -46,7 +46,7 @@ def test_the_group_pass_and_the_sampler_equal_the_stock_model(family, dtype, tol
     assert accumulate_gradient(policy, rollouts, config).metrics["logprob_gap"] < tolerance
     assert overall_error(gradients(policy.model), expected) < tolerance
     _, stock = stock_models(policy, config)
-    groups = BuiltinRollout(policy, 64, 300).generate(prompts, sampling(policy, longest=20))
+    groups = NativeSampler(policy, 64, 300).generate(prompts, sampling(policy, longest=20))
     for prompt, (sampled, *_) in zip(prompts, groups, strict=True):
         gap = torch.tensor(sampled.logprobs) - stock_logprobs(stock, policy, prompt, sampled.ids).cpu()
         assert gap.abs().mean() < tolerance
@@ -56,7 +56,7 @@ def test_the_group_pass_and_the_sampler_equal_the_stock_model(family, dtype, tol
 def test_recorded_decoding_draws_what_the_plain_loop_does(capsys):
     policy = make_policy(make_config("model.dtype=float32", "model.lora.rank=4"))
     prompts, settings = [encode(policy.family, kind) for kind in MEDIA], sampling(policy, size=8, longest=700)
-    recorded, plain = (BuiltinRollout(policy, 24, 300, replay).generate(prompts, settings) for replay in (True, False))
+    recorded, plain = (NativeSampler(policy, 24, 300, replay).generate(prompts, settings) for replay in (True, False))
     pairs = [pair for groups in zip(recorded, plain, strict=True) for pair in zip(*groups, strict=True)]
     assert sum(ours.ids == theirs.ids for ours, theirs in pairs) >= 30  # of 40: rounding tips a draw now and then
     assert all(

@@ -7,14 +7,14 @@ from hypothesis import strategies as st
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from mmrl_kernels import selection
-from mmrl_kernels.decode import DecodeCache
 from mmrl_kernels.matmul import add_matmul_, wide_matmul
-from mmrl_kernels.reference import masked_attention, relative_error, shared_prompt_mask
+from mmrl_kernels.reference import masked_attention, shared_prompt_mask
 from mmrl_kernels.shared_prompt import Layout, shared_prompt_attention
 from mmrl_kernels.softmax import TorchSoftmax
 from mmrl_kernels.varlen import Segments, sdpa_varlen, torch_varlen
 
 CPU = torch.device("cpu")
+SHAPE = selection.ModelShape(head_sizes=[32])
 
 
 @given(st.lists(st.tuples(st.integers(1, 40), st.lists(st.integers(0, 40), max_size=4)), min_size=1, max_size=3))
@@ -38,25 +38,6 @@ def test_windows_see_only_themselves(lengths):
     torch.testing.assert_close(found, masked_attention(*inputs, mask, 0.3))
 
 
-def test_decoding_is_unchanged_as_rows_fork_and_leave():
-    torch.manual_seed(0)
-    lengths = [5, 9, 2]
-    keys, values = torch.randn(2, sum(lengths), 2, 8)
-    cache = DecodeCache([(keys, values)], lengths, wide_matmul)
-    history = [list(pair) for pair in zip(keys.split(lengths), values.split(lengths), strict=True)]
-    survivors = {1: [0, 0, 0, 1, 2, 2], 3: [0, 2, 3, 3, 3, 5], 10: [0, 1, 5], 20: [2, 2]}
-    for step in range(40):
-        if step in survivors:
-            cache.select(torch.tensor(survivors[step]))
-            history = [list(history[row]) for row in survivors[step]]
-        query, (key, value) = torch.randn(len(history), 4, 8), torch.randn(2, len(history), 2, 8)
-        found = cache.attend(0, query, key, value, 0.3)
-        for row, seen in enumerate(history):
-            seen[:] = torch.cat([seen[0], key[row, None]]), torch.cat([seen[1], value[row, None]])
-            expected = masked_attention(query[row, None], *seen, torch.ones(1, len(seen[0]), dtype=torch.bool), 0.3)
-            assert relative_error(found[row], expected[0]) < 1e-5
-
-
 @pytest.mark.parametrize("causal", [True, False])
 def test_torch_accepts_our_call_to_its_flash_kernel(causal):
     """Meta tensors check the arguments and the shapes, both ways; make test-gpu checks the numbers."""
@@ -72,13 +53,12 @@ def test_torch_accepts_our_calls_for_wide_products():
         left, right = (torch.empty(shape, dtype=torch.bfloat16, device="cuda") for shape in [(3, 4), (4, 5)])
         product = wide_matmul(left, right)
         add_matmul_(product, left, right)
-        batched = wide_matmul(left.expand(2, 2, 3, 4), right.expand(2, 2, 4, 5))
-    assert (product.dtype, batched.dtype, batched.shape) == (torch.float32, torch.float32, (2, 2, 3, 5))
+    assert (product.dtype, product.shape) == (torch.float32, (3, 5))
 
 
 def try_attention(monkeypatch, varlen):
     monkeypatch.setitem(selection.VARLEN, "candidate", varlen)
-    return selection.try_kernels(["candidate"], [], CPU, torch.bfloat16, [32])
+    return selection.try_kernels({"attention": ["candidate"]}, CPU, torch.bfloat16, SHAPE)
 
 
 def test_start_up_keeps_a_sound_kernel(monkeypatch):
@@ -113,17 +93,10 @@ def test_start_up_rejects_a_wrong_loss_kernel(monkeypatch):
         def gradient(self, logits, tokens, found, d_logprob, d_entropy, dtype):
             return super().gradient(logits, tokens, found, d_logprob, 0 * d_entropy, dtype)
 
-    monkeypatch.setattr(selection, "_softmax", lambda name: WithoutEntropy())
-    kernels = selection.try_kernels([], ["Triton"], CPU, torch.bfloat16, [32])
+    monkeypatch.setattr(selection.Kernels, "softmax", WithoutEntropy())
+    kernels = selection.try_kernels({"loss": ["Triton"]}, CPU, torch.bfloat16, SHAPE)
     assert kernels.loss == "chunked torch"
     assert "differs from its reference" in kernels.fallbacks[0]
-
-
-def test_start_up_rejects_wrong_decoding(monkeypatch):
-    assert selection.try_kernels([], [], CPU, torch.bfloat16, [32]).decoding == "16-bit decoding"
-    monkeypatch.setitem(selection.DECODING, "16-bit decoding", lambda left, right: wide_matmul(left, right.flip(0)))
-    kernels = selection.try_kernels([], [], CPU, torch.bfloat16, [32])
-    assert (kernels.decoding, "differs from its reference" in kernels.fallbacks[0]) == ("fp32 decoding", True)
 
 
 def test_a_flash_attn_built_for_another_torch_is_named(tmp_path, monkeypatch):
@@ -132,5 +105,5 @@ def test_a_flash_attn_built_for_another_torch_is_named(tmp_path, monkeypatch):
     (tmp_path / "flash_attn-2.7.4.dist-info/METADATA").write_text("Name: flash-attn\nVersion: 2.7.4\n")
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.delitem(sys.modules, "flash_attn", raising=False)
-    (reason,) = selection.try_kernels(["flash-attn"], [], CPU, torch.bfloat16, [32]).fallbacks
-    assert all(part in reason for part in ["2.7.4", torch.__version__, "undefined symbol", "pip install"])
+    (reason,) = selection.try_kernels({"attention": ["flash-attn"]}, CPU, torch.bfloat16, SHAPE).fallbacks
+    assert all(part in reason for part in ["2.7.4", torch.__version__, "undefined symbol", "pip uninstall flash-attn"])

@@ -9,7 +9,7 @@ import transformers
 
 import mmrl
 from helpers import make_config, read_jsonl, run_cli
-from mmrl.rollout.builtin import BuiltinRollout
+from mmrl.inference.native.sampler import NativeSampler
 from mmrl.training.checkpoints import Checkpoint
 from processes import Outcomes
 from rank_cases import EVERY_METHOD, VARIANTS, run_config, saved_weights, timeless
@@ -121,5 +121,5 @@ def test_a_zero_3_run_exports_with_the_trainers_log_probs(two):
     assert not any(found.values())
     assert all(torch.equal(each, policy.model.state_dict()[name]) for name, each in model.state_dict().items())
     prompt = encode(policy.family, "image")
-    ((sampled, *_),) = BuiltinRollout(policy, 8, 4096).generate([prompt], sampling(policy))
+    ((sampled, *_),) = NativeSampler(policy, 8, 4096).generate([prompt], sampling(policy))
     assert stock_logprobs(model, policy, prompt, sampled.ids).tolist() == pytest.approx(sampled.logprobs, abs=1e-4)

@@ -24,7 +24,7 @@ FULL_TILES = "model.max_pixels=262144", "model.video.max_pixels=262144"
 PARITY = [
     *(("colocated_parity", trained) for trained in TRAINED),
     ("colocated_parity", "full", "model.name=tiny:qwen2-vl"),
-    ("colocated_parity", "full", "model.name=tiny:qwen3-vl"),
+    ("parity_with_merges", "qwen3-vl"),
     ("colocated_parity", "full", "model.name=tiny:smolvlm", *FULL_TILES),
 ]
 LEARNING = "train", *TOY, "rollout.backend=vllm"
@@ -35,7 +35,8 @@ ONE_SPLIT_ENGINE = "colocated_parity", "full", "rollout.vllm.tensor_parallel=2"
 
 @pytest.fixture(scope="module")
 def colocated(tmp_path_factory):
-    cases = [*PARITY, ("placeholders_and_endings",), ("mistakes",), LEARNING, *EXPORTS]
+    names = "placeholders_and_endings", "low_temperature", "mistakes", "threads_after_a_start_on_a_gpu"
+    cases = [*PARITY, *((name,) for name in names), ("awkward_videos_in_bfloat16",), LEARNING, *EXPORTS]
     return Outcomes("vllm_cases", tmp_path_factory.mktemp("colocated"), 1, cases, VLLM_PYTHON)
 
 
@@ -69,6 +70,19 @@ def test_banned_tokens_are_never_sampled_and_end_tokens_are_kept(colocated):
 def test_placeholders_expanded_twice_and_an_unmatched_tensor_are_errors(colocated):
     ((prompt, missing, unmatched),) = colocated.of("mistakes")
     assert "vLLM read a prompt as" in prompt and "merger" in missing and "nowhere" in unmatched
+
+
+def test_video_positions_are_the_trainers_in_bfloat16(colocated):
+    ((theirs, ours),) = colocated.of("awkward_videos_in_bfloat16")
+    assert theirs == ours
+
+
+def test_a_low_temperature_is_kept(colocated):
+    assert colocated.of("low_temperature")[0] < 1e-3
+
+
+def test_torch_keeps_its_threads(colocated):
+    assert colocated.of("threads_after_a_start_on_a_gpu") == [2]
 
 
 def test_the_toy_task_is_learned_colocated(colocated):
@@ -144,6 +158,17 @@ def test_weights_that_the_server_has_lost_are_sent_again(remote):
     for number in 0, 1, 0:
         groups = samplers[number].generate(prompts, sampling(policies[number], shortest=2, temperature=0.6))
         assert worst_gap(policies[number], config, prompts, groups) < 1e-3
+
+
+def test_a_refused_prompt_is_explained_and_the_server_goes_on(remote):
+    config = make_config(*LIMITS, *remote)
+    policy = make_policy(config)
+    sampler, settings = RemoteRollout(policy, config, Cluster()), sampling(policy, shortest=2, temperature=0.6)
+    prompts = [encode(policy.family, "image"), encode(policy.family, "text"), encode(policy.family, "text")]
+    too_long = policy.family.encode([mmrl.Message("user", "a" * 3000)], [], [])
+    with pytest.raises(mmrl.UserError, match=r"vLLM refuses a prompt(?s:.*)data\.max_prompt_tokens"):
+        sampler.generate([*prompts, too_long], settings)
+    assert worst_gap(policy, config, prompts, sampler.generate(prompts, settings)) < 1e-3
 
 
 def test_a_server_refuses_another_model_and_a_wrong_token(remote, monkeypatch):

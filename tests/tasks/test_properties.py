@@ -70,7 +70,7 @@ def test_the_target_scores_1_in_each_real_familys_coordinates(name):
     for _, options, recipe, settings in VARIANTS:
         for sample in samples(recipe, settings | {"count": 2}):
             problem = Router({}).route(sample, options)
-            posed = pose(decode(problem, config), family, config, Random(0), 1.0, training=True)
+            posed = pose(decode(problem, config, family), family, config, Random(0), 1.0, training=True)
             answer = extract_answer(problem.task.target(posed.sample, posed.context))
             assert problem.task.verify(answer, posed.sample, posed.context).accuracy == 1
 
@@ -85,9 +85,9 @@ def test_offering_a_second_answer_scores_0(task, options, recipe, settings):
     context = Context(plugin.Options(**options), frames=[Frame()] * 9)
     problems = [Router({}).route(sample, options) for sample in samples(recipe, settings)]
     config = make_config()
+    family = load_family(config.model)
     posed = [
-        pose(decode(each, config), load_family(config.model), config, Random(n), 0, True).sample
-        for n, each in enumerate(problems)
+        pose(decode(each, config, family), family, config, Random(n), 0, True).sample for n, each in enumerate(problems)
     ]
     targets = [plugin.target(sample, context) for sample in posed]
     assert len(set(targets)) > 1

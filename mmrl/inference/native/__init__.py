@@ -1,0 +1,1 @@
+"""The sampler that runs on the trainer's own weights, which a config calls `builtin`."""

@@ -1,0 +1,183 @@
+"""Two ways to decode the running rows, which draw the same tokens: one for a CPU, and one for a GPU."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from mmrl.inference.native.model import DecodeModel
+from mmrl.inference.native.rows import Row
+from mmrl.inference.sampling import Sampling, uniform_dtype
+from mmrl.models.policy import Policy
+from mmrl_kernels.decode import TorchDecodeAttention
+from mmrl_kernels.graphs import GraphRunner
+from mmrl_kernels.paged_cache import PagedCache
+from mmrl_kernels.sampling import Distribution
+from mmrl_kernels.transfer import upload
+
+if TYPE_CHECKING:
+    from mmrl_kernels.triton_decode import TritonDecodeAttention
+
+_BURST = 8  # tokens between two waits for the GPU
+
+
+class Drawn(NamedTuple):
+    """The next few tokens of each row. Whatever follows an end token is to be dropped."""
+
+    ids: list[list[int]]
+    logprobs: list[list[float]]
+
+
+@dataclass(frozen=True)
+class TokenSampler:
+    """Draws rows' next tokens from their hidden states."""
+
+    policy: Policy
+    model: DecodeModel
+    settings: Sampling
+
+    def uniforms(self, rows: Sequence[Row], steps: int) -> Tensor:
+        """Returns `[steps, rows]`. A row that reaches its limit sooner gets zeros from there."""
+        numbers = [(row.uniforms[len(row.ids) : len(row.ids) + steps] + [0.0] * steps)[:steps] for row in rows]
+        by_row = torch.tensor(numbers, dtype=uniform_dtype(self.policy.device))
+        return upload(by_row.T.contiguous(), self.policy.device)
+
+    def too_short(self, rows: Sequence[Row], steps: int) -> Tensor:
+        """Returns `[steps, rows]`, with 1 where a row may not end yet."""
+        lengths = torch.tensor([len(row.ids) for row in rows]) + torch.arange(steps)[:, None]
+        return upload((lengths < self.settings.min_new_tokens).to(torch.int8), self.policy.device)
+
+    def draw(
+        self, hidden: Tensor, too_short: Tensor, uniforms: Tensor, sources: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        distribution = Distribution(self.model.logits(hidden), too_short, self.policy.bans, self.settings.temperature)
+        return self.policy.kernels.sample(distribution, uniforms, sources)
+
+    def draw_shared(self, hidden: Tensor, groups: Sequence[Sequence[Row]]) -> Drawn:
+        """Draws one token for every row of each group, from that group's hidden state."""
+        rows = [row for group in groups for row in group]
+        sources = torch.tensor([number for number, group in enumerate(groups) for _ in group])
+        too_short = self.too_short([group[0] for group in groups], steps=1)[0]
+        uniforms = self.uniforms(rows, steps=1)[0]
+        ids, logprobs = self.draw(hidden, too_short, uniforms, upload(sources, self.policy.device))
+        return Drawn(ids[:, None].tolist(), logprobs[:, None].tolist())
+
+
+class Decoder(Protocol):
+    def start(self, model: DecodeModel) -> None:
+        """Is called before each rollout."""
+
+    def decode(self, rows: Sequence[Row], sampler: TokenSampler) -> Drawn:
+        """Has the model read each row's last token, and draws one or more. The rows of one prompt are adjacent."""
+
+
+class SharingDecoder:
+    """Does the least arithmetic: rows that are the same so far go through the model once."""
+
+    def __init__(self, cache: PagedCache) -> None:
+        self._cache = cache
+        self._attention = TorchDecodeAttention(cache)
+
+    def start(self, model: DecodeModel) -> None:
+        pass
+
+    def decode(self, rows: Sequence[Row], sampler: TokenSampler) -> Drawn:
+        by_tokens: dict[Hashable, list[Row]] = {}
+        for row in rows:
+            by_tokens.setdefault((row.history, row.ids[-1]), []).append(row)
+        groups = list(by_tokens.values())
+        leaders = [group[0] for group in groups]
+        device = self._cache.device
+        self._cache.reserve([row.own for row in rows], [1] * len(rows))
+        with torch.inference_mode():
+            self._attention.load(leaders)
+            ids = torch.tensor([row.ids[-1] for row in leaders], device=device)
+            positions = torch.tensor([row.position for row in leaders], device=device)
+            hidden = sampler.model.hidden_states(ids, positions, self._attention)
+            self._copy_to_followers(groups)
+            drawn = sampler.draw_shared(hidden, groups)
+        for group in groups:
+            history = object()
+            for row in group:
+                row.history = history
+        places = {row: place for place, row in enumerate(row for group in groups for row in group)}
+        return Drawn([drawn.ids[places[row]] for row in rows], [drawn.logprobs[places[row]] for row in rows])
+
+    def _copy_to_followers(self, groups: Sequence[Sequence[Row]]) -> None:
+        """Gives every row its own copy of the new keys and values, since it may go its own way at the next token."""
+        sources = []
+        targets = []
+        for leader, *followers in groups:
+            sources += [leader.own.slot(leader.own.length)] * len(followers)
+            targets += [row.own.slot(row.own.length) for row in followers]
+        if targets:
+            device = self._cache.device
+            self._cache.copy(torch.tensor(sources, device=device), torch.tensor(targets, device=device))
+
+
+@dataclass(frozen=True)
+class _GraphInputs:
+    ids: Tensor
+    positions: Tensor
+    attention: "TritonDecodeAttention"
+
+
+class GraphDecoder:
+    """Launches the fewest kernels: it pads the rows to one of a few sizes, and replays that size's CUDA graph."""
+
+    def __init__(self, cache: PagedCache, graphs: GraphRunner) -> None:
+        self._cache = cache
+        self._graphs = graphs
+        self._inputs: dict[int, _GraphInputs] = {}
+        self._weight_addresses: list[int] = []
+
+    def start(self, model: DecodeModel) -> None:
+        addresses = model.addresses()
+        if addresses != self._weight_addresses:  # ZeRO-3 gathers the weights anew for each rollout
+            self._graphs.forget()
+            self._weight_addresses = addresses
+
+    def decode(self, rows: Sequence[Row], sampler: TokenSampler) -> Drawn:
+        count = len(rows)
+        steps = min(_BURST, sampler.settings.max_new_tokens - min(len(row.ids) for row in rows))
+        self._cache.reserve([row.own for row in rows], [steps] * count)
+        size = padded_size(count)
+        inputs = self._inputs_of_size(size)
+        inputs.attention.load(rows)
+        padding = [0] * (size - count)
+        inputs.ids.copy_(upload(torch.tensor([row.ids[-1] for row in rows] + padding), self._cache.device))
+        inputs.positions.copy_(upload(torch.tensor([row.position for row in rows] + padding), self._cache.device))
+        uniforms = sampler.uniforms(rows, steps)
+        too_short = sampler.too_short(rows, steps)
+
+        def forward() -> Tensor:
+            return sampler.model.hidden_states(inputs.ids, inputs.positions, inputs.attention)
+
+        drawn_ids = []
+        drawn_logprobs = []
+        for step in range(steps):
+            hidden = self._graphs.run(size, forward)
+            ids, logprobs = sampler.draw(hidden[:count], too_short[step], uniforms[step])
+            drawn_ids.append(ids)
+            drawn_logprobs.append(logprobs)
+            inputs.ids[:count] = ids
+            inputs.positions.add_(1)
+            inputs.attention.advance()
+        return Drawn(torch.stack(drawn_ids, dim=1).tolist(), torch.stack(drawn_logprobs, dim=1).tolist())
+
+    def _inputs_of_size(self, size: int) -> _GraphInputs:
+        from mmrl_kernels.triton_decode import TritonDecodeAttention  # Triton is not installed everywhere
+
+        if size not in self._inputs:
+            ids = torch.zeros(size, dtype=torch.long, device=self._cache.device)
+            self._inputs[size] = _GraphInputs(ids, torch.zeros_like(ids), TritonDecodeAttention(self._cache, size))
+        return self._inputs[size]
+
+
+def padded_size(rows: int) -> int:
+    """Rounds up to 8, 16, 32 or a multiple of 64. A matmul of so few rows takes the time of reading its weights."""
+    if rows <= 32:
+        return max(8, 1 << (rows - 1).bit_length())
+    return -(-rows // 64) * 64

@@ -1,0 +1,107 @@
+"""The language model for one new token in each row, in ten kernel launches a layer."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from mmrl.models.decoder import rotary_embedding
+from mmrl.models.family import SharingFamily
+from mmrl.models.joined import gate_up_layers, joined_view, qkv_layers
+from mmrl.models.policy import Policy
+from mmrl_kernels.decode import DecodeAttention, HeadNorms
+from mmrl_kernels.linear import linear
+from mmrl_kernels.matmul import wide_matmul
+
+
+class JoinedLinear:
+    """Linear layers that read the same input. They take one matmul, unless ZeRO has moved their weights apart."""
+
+    def __init__(self, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> None:
+        self._widths = [len(weight) for weight in weights]
+        self._parts = list(zip(weights, biases, strict=True))
+        present = [bias for bias in biases if bias is not None]
+        weight = joined_view(weights)
+        bias = joined_view(present) if present else None
+        self._joined = None if weight is None or (present and bias is None) else (weight, bias)
+
+    def __call__(self, rows: Tensor) -> Sequence[Tensor]:
+        if self._joined is None:
+            return [linear(rows, weight, bias) for weight, bias in self._parts]
+        return linear(rows, *self._joined).split_with_sizes(self._widths, dim=1)
+
+
+class Projection:
+    """Joined linear layers with their LoRA adapters, which are not merged since bf16 would round them away."""
+
+    def __init__(self, layers: Sequence[Any]) -> None:
+        self._base = JoinedLinear([layer.weight for layer in layers], [layer.bias for layer in layers])
+        adapted = {number: layer for number, layer in enumerate(layers) if hasattr(layer, "lora_A")}
+        downs = [layer.lora_A["default"].weight for layer in adapted.values()]
+        self._down = JoinedLinear(downs, [None] * len(downs)) if downs else None
+        self._ups = [
+            (number, layer.lora_B["default"].weight.detach().T, layer.scaling["default"])
+            for number, layer in adapted.items()
+        ]
+
+    def __call__(self, rows: Tensor) -> Sequence[Tensor]:
+        outputs = self._base(rows)
+        if self._down:
+            for low_rank, (number, up, scale) in zip(self._down(rows), self._ups, strict=True):
+                outputs[number].addmm_(low_rank, up, alpha=scale)
+        return outputs
+
+
+class DecodeLayer:
+    def __init__(self, layer: Any) -> None:
+        attention = layer.self_attn
+        self.attention_norm = layer.input_layernorm
+        self.qkv = Projection(qkv_layers(layer))
+        self.head_norms = None
+        if hasattr(attention, "q_norm"):
+            eps = attention.q_norm.variance_epsilon
+            self.head_norms = HeadNorms(attention.q_norm.weight, attention.k_norm.weight, eps)
+        self.scale = attention.scaling
+        self.output = Projection([attention.o_proj])
+        self.mlp_norm = layer.post_attention_layernorm
+        self.gate_up = Projection(gate_up_layers(layer))
+        self.down = Projection([layer.mlp.down_proj])
+
+
+class DecodeModel:
+    """Reads the policy's own weights and holds no copy of them, so it can never be out of date."""
+
+    def __init__(self, policy: Policy) -> None:
+        assert isinstance(policy.family, SharingFamily)
+        self._family = policy.family
+        decoder: Any = policy.family.language_model(policy.model)
+        self._decoder = decoder
+        self._elementwise = policy.kernels.elementwise
+        self._layers = [DecodeLayer(layer) for layer in decoder.layers]
+        self._head = policy.head_weight().T
+
+    def addresses(self) -> list[int]:
+        """Returns where the weights lie. A CUDA graph of `hidden_states` is valid while this stays the same."""
+        return [tensor.data_ptr() for tensor in (*self._decoder.parameters(), *self._decoder.buffers())]
+
+    def hidden_states(self, ids: Tensor, positions: Tensor, attention: DecodeAttention) -> Tensor:
+        # `update` is what the last block computed. The next norm adds it to the residual stream.
+        update: Tensor = self._decoder.embed_tokens(ids)
+        residual = None
+        rotary = rotary_embedding(self._decoder, update, self._family.position_ids(positions[None]))
+        for number, layer in enumerate(self._layers):
+            normed, residual = self._add_and_norm(layer.attention_norm, update, residual)
+            attended = attention(number, layer.qkv(normed), rotary, layer.head_norms, layer.scale)
+            (update,) = layer.output(attended)
+            normed, residual = self._add_and_norm(layer.mlp_norm, update, residual)
+            gate, up = layer.gate_up(normed)
+            (update,) = layer.down(self._elementwise.swiglu(gate, up))
+        normed, _ = self._add_and_norm(self._decoder.norm, update, residual)
+        return normed
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return wide_matmul(hidden, self._head)
+
+    def _add_and_norm(self, norm: Any, update: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
+        output = self._elementwise.norm(update, residual, norm.weight, norm.variance_epsilon)
+        return output.normed, output.summed

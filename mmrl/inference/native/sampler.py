@@ -1,0 +1,54 @@
+"""The native sampler, whose KV cache and CUDA graphs last from one rollout to the next."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+
+from mmrl.inference.native.decoders import Decoder, GraphDecoder, SharingDecoder
+from mmrl.inference.native.scheduler import BatchLimits, Scheduler
+from mmrl.inference.sampling import Groups, Sampler, Sampling
+from mmrl.models.decoder import attention_shape
+from mmrl.models.family import EncodedPrompt
+from mmrl.models.policy import Policy
+from mmrl.reporting.console import notice
+from mmrl_kernels.graphs import GraphRunner
+from mmrl_kernels.paged_cache import PagedCache
+from mmrl_kernels.selection import TRITON
+
+KEPT_CACHE_BYTES = 1 << 30  # a larger cache gives its memory to the training pass
+
+
+class NativeSampler(Sampler):
+    def __init__(self, policy: Policy, batch_size: int, prefill_tokens: int) -> None:
+        text_config = policy.family.architecture.get_text_config()
+        self.cache = PagedCache(
+            text_config.num_hidden_layers, attention_shape(text_config), policy.device, policy.dtype
+        )
+        self.graphs = GraphRunner(policy.device, lambda reason: notice(f"Warning: {reason}"))
+        self._policy = policy
+        self._limits = BatchLimits(batch_size, prefill_tokens)
+        self._decoder: Decoder = SharingDecoder(self.cache)
+        if policy.kernels.decoding == TRITON:
+            self._decoder = GraphDecoder(self.cache, self.graphs)
+
+    def generate(self, prompts: Sequence[EncodedPrompt], sampling: Sampling) -> Groups:
+        self._policy.cache_features(prompts)
+        completions = {}
+        with self.scheduling(sampling) as scheduler:
+            groups = [scheduler.add_group(prompt, sampling.uniforms(number)) for number, prompt in enumerate(prompts)]
+            while scheduler.is_busy:
+                for row, sampled in scheduler.step():
+                    completions[row] = sampled
+                    scheduler.release(row)
+        return [[completions[row] for row in group] for group in groups]
+
+    @contextmanager
+    def scheduling(self, sampling: Sampling) -> Iterator[Scheduler]:
+        """Opens a rollout whose caller adds and continues the rows itself."""
+        with torch.no_grad(), self._policy.sharding.whole(self._policy) as policy:
+            yield Scheduler(policy, self.cache, self._decoder, sampling, self._limits)
+
+    def rest(self) -> None:
+        if self.cache.nbytes > KEPT_CACHE_BYTES:
+            self.cache.release_memory()

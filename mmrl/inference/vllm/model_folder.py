@@ -1,0 +1,54 @@
+"""Describes a model to vLLM, as a folder with its config and its processor but no weights."""
+
+import atexit
+import copy
+import hashlib
+import shutil
+import tempfile
+from pathlib import Path
+
+import transformers
+
+from mmrl.models.adapters import untie
+from mmrl.models.family import Family
+from mmrl.reporting.console import notice
+
+
+def describe_model(family: Family, cache: Path) -> Path:
+    """Names the folder by its content, because vLLM reuses its compiled code only for a model of the same path."""
+    parent = cache / "mmrl-models"
+    try:
+        parent.mkdir(parents=True, exist_ok=True)
+        draft = Path(tempfile.mkdtemp(prefix="draft-", dir=parent))
+    except OSError as error:
+        notice(f"Warning: vLLM compiles at every start, since it has no cache ({error}); set VLLM_CACHE_ROOT.")
+        draft = Path(tempfile.mkdtemp(prefix="mmrl-vllm-"))
+        atexit.register(shutil.rmtree, draft, ignore_errors=True)
+        _write(family, draft)
+        return draft
+    try:
+        _write(family, draft)
+        folder = parent / _digest(draft)
+        try:
+            draft.rename(folder)
+        except OSError:
+            if not folder.is_dir():  # otherwise another rank or an earlier run has made it
+                raise
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+    return folder
+
+
+def _write(family: Family, folder: Path) -> None:
+    architecture = copy.deepcopy(family.architecture)
+    architecture.architectures = [transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(architecture)].__name__]
+    untie(architecture)  # an adapter can set the two apart, and vLLM's update can miss a tied output layer
+    architecture.save_pretrained(folder)
+    family.limited_processor().save_pretrained(folder)
+
+
+def _digest(folder: Path) -> str:
+    digest = hashlib.sha256()
+    for file in sorted(path for path in folder.rglob("*") if path.is_file()):
+        digest.update(file.name.encode() + file.read_bytes())
+    return digest.hexdigest()[:16]

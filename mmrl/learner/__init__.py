@@ -1,0 +1,1 @@
+"""The gradient pass and what measures it."""

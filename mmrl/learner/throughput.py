@@ -1,0 +1,56 @@
+"""A step's speed: tokens a second, and the training pass's model FLOPs utilisation (MFU)."""
+
+from collections.abc import Mapping, Sequence
+
+from mmrl.config.schema import Config
+from mmrl.group import Group
+from mmrl.models.family import EncodedPrompt, SharingFamily
+from mmrl.models.flops import DecoderFlops
+from mmrl.models.policy import Policy
+from mmrl_kernels.rates import matmul_rate
+
+# A prompt, and the lengths of the completions that were packed with it.
+PackedGroup = tuple[EncodedPrompt, Sequence[int]]
+
+
+class Throughput:
+    def __init__(self, policy: Policy, config: Config, ranks: int) -> None:
+        model = policy.model
+        text_config = policy.family.architecture.get_text_config()
+        self._policy = policy
+        self._config = config
+        self._decoder = DecoderFlops(
+            policy.family.language_model(model), model.get_output_embeddings(), text_config, policy.shares_prompts
+        )
+        self._peak_rate = ranks * matmul_rate(policy.device, policy.dtype)
+
+    def training_flops(self, groups: Sequence[PackedGroup]) -> float:
+        """Counts what all updates on these groups need. As is usual, recomputation does not count."""
+        if not self._policy.shares_prompts:
+            groups = [(prompt, [length]) for prompt, lengths in groups for length in lengths]
+        linear = sum(self._decoder.linear(len(prompt), lengths) for prompt, lengths in groups)
+        attention = sum(self._decoder.attention(len(prompt), lengths) for prompt, lengths in groups)
+        family = self._policy.family
+        if self._config.model.train_vision and isinstance(family, SharingFamily):
+            prompts = {prompt for prompt, _ in groups if prompt.media_key}
+            linear += sum(family.encoder_flops(self._policy.model, prompt) for prompt in prompts)
+        # The backward pass costs twice the forward pass, or once where a weight needs no gradient.
+        per_update = (2 if self._config.model.lora else 3) * linear + 3 * attention
+        reference = linear + attention if self._config.algorithm.kl_coef else 0
+        return self._config.algorithm.updates_per_rollout * per_update + reference
+
+    def metrics(
+        self, groups: Sequence[Group], tokens: float, flops: float, times: Mapping[str, float]
+    ) -> dict[str, float]:
+        """Takes all ranks' groups, the tokens of one training pass, the FLOPs of all passes, and the phases' times."""
+        trained = tokens * self._config.algorithm.updates_per_rollout
+        metrics = {
+            "speed/train_tokens_per_second": trained / times["time/train"],
+            "speed/mfu": flops / times["time/train"] / self._peak_rate,
+        }
+        if "time/rollout" in times:
+            lengths = [
+                completion.length for group in groups for completion in group.completions if not completion.given
+            ]
+            metrics["speed/rollout_tokens_per_second"] = sum(lengths) / times["time/rollout"]
+        return metrics

@@ -1,0 +1,140 @@
+"""The elementwise, decoding and sampling kernels against their references. Triton's run in its interpreter."""
+
+import pytest
+import torch
+
+from mmrl_kernels import accuracy, selection
+from mmrl_kernels.decode import TorchDecodeAttention
+from mmrl_kernels.elementwise import TorchElementwise
+from mmrl_kernels.paged_cache import PAGE_SIZE, AttentionShape, CachedSequence, PagedCache
+from mmrl_kernels.sampling import Distribution, torch_sample
+from mmrl_kernels.selection import TOLERANCE, Kernels, ModelShape
+from mmrl_kernels.softmax import BANNED
+
+pytest.importorskip("triton")
+CPU = torch.device("cpu")
+BOUNDS = pytest.mark.parametrize(
+    ("dtype", "bound"), [(torch.float32, 2e-6), (torch.bfloat16, TOLERANCE[torch.bfloat16])]
+)
+
+
+@pytest.fixture(params=["torch", "Triton"])
+def kernels(request):
+    return Kernels(layers=request.param, decoding=request.param, sampling=request.param)
+
+
+@BOUNDS
+@pytest.mark.parametrize(
+    ("rows", "width", "shape"), [(1, 7, (1, 1, 6)), (37, 130, (7, 1, 40)), (5, 3420, (3, 3, 80))], ids=str
+)
+def test_elementwise_outputs_and_gradients(kernels, rows, width, shape, dtype, bound):
+    assert accuracy.elementwise_error(kernels.elementwise, CPU, dtype, width, AttentionShape(*shape), rows) < bound
+
+
+def test_a_norms_weight_gradient_where_each_program_has_several_blocks(monkeypatch):
+    monkeypatch.setattr("mmrl_kernels.triton_elementwise._MOST_PARTIAL_SUMS", 2)
+    backend = Kernels(layers="Triton").elementwise
+    assert accuracy.elementwise_error(backend, CPU, torch.float32, 1000, AttentionShape(1, 1, 8), rows=11) < 2e-6
+
+
+@BOUNDS
+@pytest.mark.parametrize(
+    ("shape", "groups"),
+    [
+        ((4, 2, 32), [(1, [0]), (64, [31, 32, 63]), (257, [65])]),  # around the ends of pages, blocks and splits
+        ((7, 1, 40), [(33, [1] * 11), (3, [0, 2])]),  # a group of two tiles, and sizes that are no power of two
+        ((1, 1, 16), [(2100, [5])]),  # more than the least split allows
+    ],
+    ids=["edges", "odd sizes", "long prompt"],
+)
+def test_decode_attention(kernels, shape, groups, dtype, bound):
+    assert accuracy.decoding_error(kernels.decode_attention, CPU, dtype, AttentionShape(*shape), groups) < bound
+
+
+def test_decode_attention_with_more_tiles_than_programs(monkeypatch):
+    monkeypatch.setattr("mmrl_kernels.triton_decode._TILE_PROGRAMS", 2)
+    attention, groups = Kernels(decoding="Triton").decode_attention, [(length, [1]) for length in range(3, 8)]
+    assert accuracy.decoding_error(attention, CPU, torch.float32, AttentionShape(2, 1, 16), groups) < 2e-6
+
+
+def test_the_cache_keeps_its_tokens_as_it_grows_and_reuses_its_pages():
+    cache = PagedCache(2, AttentionShape(2, 1, 4), CPU, torch.float32)
+    first, second, keys = CachedSequence(), CachedSequence(), torch.randn(50, 1, 4)
+    cache.reserve([first], [50])
+    cache.write(1, first.slots(0, 50), keys, -keys)
+    cache.reserve([second], [40 * PAGE_SIZE])
+    assert torch.equal(torch.stack(cache.read(1, first.slots(0, 50))), torch.stack([keys, -keys]))
+    assert cache.addresses.tolist() == [layer.data_ptr() for layer in cache.layers]
+    assert len({0, *first.pages, *second.pages}) == 1 + cache.pages_in_use == 43
+    size = cache.nbytes
+    cache.free(second)
+    cache.reserve([CachedSequence()], [40 * PAGE_SIZE])
+    assert cache.nbytes == size
+
+
+@pytest.mark.parametrize("vocabulary", [11, 2048, 5003, 49_280])
+def test_sampling_inverts_the_float64_distribution(kernels, vocabulary):
+    assert accuracy.sampling_error(kernels.sample, CPU, vocabulary, draws=4) < 1e-5
+
+
+def draw(kernels, logits, uniforms, banned=(), temperature=1.0):
+    bans = torch.zeros(len(logits), dtype=torch.int8)
+    bans[list(banned)] = BANNED
+    distribution = Distribution(logits[None], torch.zeros(1, dtype=torch.int8), bans, temperature)
+    rows = torch.zeros(len(uniforms), dtype=torch.long)
+    return kernels.sample(distribution, torch.tensor(uniforms, dtype=torch.float64), rows)
+
+
+def test_the_most_extreme_uniform_numbers_never_draw_a_banned_token(kernels):
+    ids, logprobs = draw(kernels, torch.zeros(9000), [0.0, 1 - 2**-53], banned=[*range(2500), *range(5000, 9000)])
+    assert ids.tolist() == [2500, 4999] and logprobs.isfinite().all()
+
+
+def test_a_rare_token_keeps_its_share_beside_a_likely_one(kernels):
+    logits = torch.full((5000,), -200.0)
+    logits[[10, 11, 4500]] = torch.tensor([0.0, -23.0, -23.0])  # shares of 1e-10, which fp32 sums would lose
+    assert draw(kernels, logits, [1 - 3e-10, 1 - 1.5e-10, 1 - 0.5e-10])[0].tolist() == [10, 11, 4500]
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("temperature", [0.0, 1.0])
+@pytest.mark.parametrize(("places", "value"), [(slice(None), torch.nan), (2500, torch.nan), (7, torch.inf)])
+def test_logits_that_are_not_finite_give_nan_and_a_token_that_exists(kernels, places, value, temperature):
+    logits = torch.zeros(3000)
+    logits[places] = value
+    ids, logprobs = draw(kernels, logits, [0.3], temperature=temperature)
+    assert 0 <= ids.item() < 3000 and logprobs.isnan().all()
+
+
+class WrongSwigluGradient(TorchElementwise):
+    def swiglu_backward(self, d_output, gate, up):
+        return super().swiglu_backward(d_output, gate, up)[::-1]
+
+
+class WithoutHeadNorms(TorchDecodeAttention):
+    def __call__(self, layer, qkv, rotary, norms, scale):
+        return super().__call__(layer, qkv, rotary, None, scale)
+
+
+def from_the_wrong_end(distribution, uniforms, rows):
+    return torch_sample(distribution, 1 - uniforms, rows)
+
+
+@pytest.mark.parametrize(
+    ("kind", "attribute", "wrong"),
+    [
+        ("layers", "elementwise", WrongSwigluGradient()),
+        ("decoding", "decode_attention", lambda _, cache, size: WithoutHeadNorms(cache)),
+        ("sampling", "sample", staticmethod(from_the_wrong_end)),
+    ],
+    ids=["layers", "decoding", "sampling"],
+)
+def test_start_up_keeps_a_sound_kernel_and_rejects_a_wrong_one_aloud(kind, attribute, wrong, monkeypatch):
+    def chosen():
+        return selection.try_kernels({kind: ["Triton"]}, CPU, torch.bfloat16, ModelShape(64, AttentionShape(2, 1, 32)))
+
+    assert chosen() == Kernels(**{kind: "Triton"})
+    monkeypatch.setattr(Kernels, attribute, wrong)
+    kernels = chosen()
+    assert getattr(kernels, kind) == "torch"
+    assert f"Triton is not used for {kind}: it differs from its reference" in kernels.fallbacks[0]
