@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: install demo test test-slow test-wheel test-gpu lint docs
+.PHONY: install demo test test-slow test-wheel test-gpu gpu-report lint docs
 
 install: $(INSTALLED)
 
@@ -30,10 +30,15 @@ test-slow: $(INSTALLED) .venv-vllm/.installed
 test-wheel: $(INSTALLED)
 	tests/check-wheel $(BIN)/uv $(BIN)/python .venv-wheel
 
-# Installs and downloads nothing: it uses .venv if there is one, else the Python at hand, on the source tree.
+# These two install and download nothing: they use .venv if there is one, else the Python at hand, on the source tree.
+OFFLINE_PYTHON = HF_HUB_OFFLINE=1 PYTHONPATH=.:tasks:rewards:data_recipes:kernels:$$PYTHONPATH \
+	$(or $(wildcard $(BIN)/python),$(PYTHON))
+
 test-gpu:
-	HF_HUB_OFFLINE=1 PYTHONPATH=.:tasks:rewards:data_recipes:kernels:$$PYTHONPATH \
-		$(or $(wildcard $(BIN)/python),$(PYTHON)) -m pytest tests/gpu -rs
+	$(OFFLINE_PYTHON) -m pytest tests/gpu -rs
+
+gpu-report:
+	$(OFFLINE_PYTHON) benchmarks/speed/gpu_report.py $(PARTS) $(if $(COCO),--coco '$(COCO)') $(if $(OUT),--output '$(OUT)')
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -1,9 +1,11 @@
 """mmrl against TRL on the same work. Each measurement has a process of its own, and they run in turn.
 
 pip install -c constraints.txt '.[benchmarks]'
-python benchmarks/speed              # A B C D E groups ablations; on a GPU: loss 3B
+python benchmarks/speed              # A B C D E groups ablations; on a GPU: loss
 python benchmarks/speed A E          # some of them
 python benchmarks/speed --rehearse   # all of them at a tiny size
+
+Whole steps on a GPU are measured by `make gpu-report`.
 """
 
 import argparse
@@ -17,7 +19,7 @@ import torch
 from apart import apart
 from works import WORKS
 
-CPU_PARTS, GPU_PARTS = ["A", "B", "C", "D", "E", "groups", "ablations"], ["loss", "3B"]
+CPU_PARTS, GPU_PARTS = ["A", "B", "C", "D", "E", "groups", "ablations"], ["loss"]
 
 
 def row(*cells):
@@ -31,24 +33,21 @@ class Benchmark:
     def part(self, name):
         if name in ("E", "loss"):
             self.head(name)
-        elif name in ("A", "B", "C", "3B"):
+        elif name in ("A", "B", "C"):
             self.steps(name)
         else:
             {"D": self.video, "groups": self.groups, "ablations": self.ablations}[name]()
 
     def steps(self, name):
-        work, folder, _ = setup = self._setup(name)
-        results = {"mmrl": apart("with_mmrl.mmrl_steps", *setup, self._options.trace)}
-        rate = apart("measure.matrix_rate")
+        setup = self._setup(name)
+        ours = apart("with_mmrl.mmrl_steps", *setup, self._options.trace)
+        results = {"mmrl": ours}
         if not self._options.alone:
             results["TRL"] = apart("with_trl.trl_steps", *setup)
         self._table(name, results, ["step", "rollout", "train", "update"], "prompt")
-        rollout, training = apart("flops.needed_flops", work, folder, results["mmrl"]["prompt"])
-        floor, ours = (rollout + training) / rate, results["mmrl"]
-        print(
-            f"Matrix rate {rate / 1e9:,.0f} GFLOP/s; floor {floor:.3g} s; mmrl takes {ours['step'] / floor:.2f} times"
-        )
-        print(f"that, and its training pass runs at {training / rate / ours['train']:.0%} of the rate.", flush=True)
+        print(f"Matrix rate {ours['matrix rate'] / 1e9:,.0f} GFLOP/s; bandwidth {ours['bandwidth'] / 1e9:,.0f} GB/s.")
+        for phase in "encoder", "prefill", "decode", "train", "step":
+            print(f"  {phase}: {ours[phase]:.3g} s, with a floor of {ours[f'floor/{phase}']:.3g} s", flush=True)
 
     def video(self):
         passes = {"mmrl": "mmrl_pass"} | ({} if self._options.alone else {"stock model": "stock_pass"})

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
+from mmrl.inference.native.sampler import NativeSampler
 from mmrl.models import policy
-from mmrl.rollout import builtin
 from mmrl.training import gradient, passes
 from mmrl.training.packing import Piece
 from mmrl_kernels import linear, reference
@@ -12,7 +12,7 @@ from with_mmrl import mmrl_steps
 
 
 def _separate_rollouts():
-    generate = builtin.BuiltinRollout.generate
+    generate = NativeSampler.generate
 
     def separately(self, prompts, sampling):
         size = sampling.group_size
@@ -20,7 +20,7 @@ def _separate_rollouts():
         singles = generate(self, copies, replace(sampling, group_size=1, seeds=range(len(copies))))
         return [[each for (each,) in singles[start : start + size]] for start in range(0, len(copies), size)]
 
-    builtin.BuiltinRollout.generate = separately
+    NativeSampler.generate = separately
 
 
 def _separate_training_rows():
@@ -34,7 +34,8 @@ def _separate_training_rows():
 
 
 def _tower_again_for_training():
-    policy.Policy.features = lambda self, prompt: self.family.features(self.model, prompt)
+    policy.Policy.cache_features = lambda self, prompts: None
+    policy.Policy.features = lambda self, prompts: self._encode_media(prompts)
 
 
 def _tower_for_each_completion():
@@ -58,7 +59,6 @@ ABLATIONS = {
     "both of the last two, so with a tower pass for each completion": _tower_for_each_completion,
     "oneDNN's matrix products": lambda: setattr(linear, "onednn_fault", lambda: "turned off"),
     "the fused loss": _whole_logits,
-    "skipping the last MLP for prompts": lambda: setattr(policy, "skip_unread_rows", lambda _: None),
 }
 
 

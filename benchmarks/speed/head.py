@@ -1,19 +1,25 @@
 """The loss alone, forward and backward, from hidden states and a trained output layer."""
 
+from functools import partial
+
 import torch
 
 from measure import DEVICE, DTYPE, ON_GPU, held_bytes, peak_bytes, timed
 from mmrl_kernels.fused_head import fused_loss
-from mmrl_kernels.selection import select_kernels
+from mmrl_kernels.selection import TRITON, Kernels
 from mmrl_kernels.softmax import Tokens
 
 SHAPES = {"E": (4096, 1024, 151_936), "loss": (8192, 4096, 131_072), "rehearsal": (64, 32, 640)}
 
 
-def _mmrl(hidden, weight, ids, scale):
-    softmax = select_kernels(hidden.device, DTYPE).softmax
+def _mmrl(hidden, weight, ids, scale, chunk=None):
+    softmax = Kernels(loss=TRITON).softmax if ON_GPU else Kernels().softmax
     tokens = Tokens(ids, torch.zeros_like(ids, dtype=torch.int8), weight.new_zeros(len(weight), dtype=torch.int8), 1.0)
-    return lambda: fused_loss(hidden, weight, tokens, lambda logprobs, _, rows: logprobs * scale[rows], softmax).loss
+
+    def loss(logprobs, _entropy, rows):
+        return logprobs * scale[rows]
+
+    return lambda: fused_loss(hidden, weight, tokens, loss, softmax, chunk).loss
 
 
 def _eager(hidden, weight, ids, scale):
@@ -37,6 +43,7 @@ def _liger(hidden, weight, ids, scale):
 
 
 CONTENDERS = {"mmrl": _mmrl, "eager torch": _eager, "TRL": _trl, "Liger": _liger}
+CONTENDERS |= {f"mmrl in chunks of {chunk}": partial(_mmrl, chunk=chunk) for chunk in (4096, 8192)}
 
 
 def head_loss(contender, shape, steps):

@@ -5,7 +5,10 @@ import tempfile
 from pathlib import Path
 
 import mmrl
-from measure import now, summary
+from floors import step_floors
+from measure import PhaseClock, device_rates, now, slowest_kernels, summary
+from mmrl.inference.native import scheduler
+from mmrl.training.memory_estimate import estimate_memory
 from works import QUESTION, picture
 
 
@@ -15,40 +18,109 @@ class Chance(mmrl.Task):
         return random.random()
 
 
-def settings(work, folder, steps):
+def noise_source(work, rows):
     @mmrl.register_recipe("noise")
     def noise():
-        for seed in range(steps * work.prompts):
+        for seed in range(rows):
             yield mmrl.Sample(task="chance", images=[picture(work, seed)], question=QUESTION)
 
+    return {"recipe": "noise"}
+
+
+def settings(work, folder, steps):
     model = {"name": folder, "train_vision": work.train_vision, "lora": {"rank": work.lora} if work.lora else None}
-    lengths = {"min_new_tokens": work.tokens, "max_new_tokens": work.tokens}
+    lengths = {"min_new_tokens": work.shortest, "max_new_tokens": work.tokens}
     return {
         "model": model | {"max_pixels": work.side**2, "video": {"max_pixels": work.side**2}},
-        "data": {"train": [{"recipe": "noise"}]},
+        # One step more, since a run prepares its next step's images while it trains.
+        "data": {"train": [noise_source(work, (steps + 1) * work.prompts)]},
         "rollout": {"backend": "builtin", "group_size": work.group, **lengths},
         "algorithm": {"kl_coef": work.kl_coef},
-        "train": {"prompts_per_step": work.prompts, "micro_batch_tokens": work.micro_batch_tokens, "save_every": 0},
+        "train": {
+            "prompts_per_step": work.prompts,
+            "micro_batch_tokens": work.micro_batch_tokens,
+            "gradient_checkpointing": work.checkpointing,
+            "save_every": 0,
+        },
     }
 
 
-def mmrl_steps(work, folder, steps, trace=None):
+class TimedRun:
+    """A trainer whose rollout is timed by phase."""
+
+    def __init__(self, config):
+        self._rates = device_rates()
+        self.trainer = mmrl.Trainer(config)
+        self._policy = self.trainer._actor.policy
+        self._sampler = self.trainer._actor.sampler
+        self._clock = PhaseClock()
+        self._clock.watch(scheduler, "prefill", "prefill")
+        self._generate = self._sampler.generate
+        self._sampler.generate = self._watched_generate
+
+    def measure(self, steps):
+        """Returns the medians of all steps but the first, with the memory that `mmrl check` would estimate."""
+        result = summary([self._step() for _ in range(steps)])
+        longest = max(len(prompt) for prompt, _ in self._groups)
+        estimate = estimate_memory(self.trainer.config, self._policy.family, 1, 0, longest, "builtin")
+        return result | {
+            "estimate": estimate.peak,
+            "matrix rate": self._rates.flops,
+            "bandwidth": self._rates.bytes,
+            "graphs": self._sampler.graphs.recordings,
+        }
+
+    def profile(self):
+        return slowest_kernels(self.trainer.step)
+
+    def _watched_generate(self, prompts, sampling):
+        start = now()
+        self._policy.cache_features(prompts)  # as `generate` would first; a trained encoder runs within the prefill
+        self._encoder_seconds = now() - start
+        groups = self._generate(prompts, sampling)
+        self._groups = [
+            (prompt, [len(sampled.ids) for sampled in group]) for prompt, group in zip(prompts, groups, strict=True)
+        ]
+        return groups
+
+    def _step(self):
+        start = now()
+        self.trainer.step()
+        seconds = now() - start
+        metrics = self.trainer.metrics[-1]
+        assert not metrics["skipped_update"]
+        phases = {phase: metrics[f"time/{phase}"] for phase in ("data", "reward", "train", "update")}
+        phases["encoder"] = self._encoder_seconds
+        phases["prefill"] = self._clock.take()["prefill"]
+        phases["decode"] = metrics["time/rollout"] - phases["encoder"] - phases["prefill"]
+        floors = step_floors(self._policy, self.trainer.config, self._groups, self._rates)
+        return {
+            "step": seconds,
+            "rollout": metrics["time/data"] + metrics["time/rollout"],
+            **phases,
+            "logging": seconds - metrics["time/step"],
+            **{f"floor/{phase}": floor for phase, floor in floors.items()},
+            "floor/step": sum(floors.values()),
+            "prompt": sum(len(prompt) for prompt, _ in self._groups) / len(self._groups),
+            "length": metrics["length"],
+            "gradient": metrics["grad_norm"],
+            "logprob_gap": metrics["logprob_gap"],
+        }
+
+
+def mmrl_steps(work, folder, steps, trace=None, publish=None):
+    """With `publish`, gives it the result, and then profiles one more step."""
     with tempfile.TemporaryDirectory() as output:
-        config = settings(work, folder, steps + bool(trace)) | {"output": output}
+        config = settings(work, folder, steps + 1) | {"output": output}
         config["train"]["profile_step"] = steps + 1 if trace else None
-        trainer, found = mmrl.Trainer(config), []
-        for _ in range(steps):
-            start = now()
-            groups = trainer.step()
-            metrics = trainer.metrics[-1]
-            assert metrics["length"] == work.tokens and metrics["grad_norm"] > 0 and len(groups) == work.prompts
-            phases = {"rollout": metrics["time/data"] + metrics["time/rollout"], "train": metrics["time/train"]}
-            separate = metrics["tokens/computed"] + metrics["tokens/saved"]
-            prompt_tokens = separate / work.prompts / work.group - (work.tokens - 1)
-            found.append({"step": now() - start, **phases, "update": metrics["time/update"], "prompt": prompt_tokens})
-        result = summary(found)
-        if trace:
-            trainer.step()
+        run = TimedRun(config)
+        result = run.measure(steps)
+        assert result["gradient"] > 0 and work.shortest <= result["length"] <= work.tokens
+        if publish:
+            publish(result)
+            result["kernels"] = run.profile()
+        elif trace:
+            run.trainer.step()
             for file in Path(output).glob("profile-*"):
                 Path(trace, file.name).write_bytes(file.read_bytes())
         return result

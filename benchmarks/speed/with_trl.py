@@ -2,7 +2,6 @@
 
 import random
 import tempfile
-from collections import Counter
 
 import datasets
 import peft
@@ -10,7 +9,7 @@ import torch
 import transformers
 import trl
 
-from measure import DTYPE, ON_GPU, now, summary
+from measure import DTYPE, ON_GPU, PhaseClock, now, summary
 from mmrl.models.attention import install_encoder_attention
 from mmrl_kernels.selection import select_kernels
 from works import QUESTION, picture
@@ -21,38 +20,50 @@ def chance(completions, **_):
 
 
 class _Clock(transformers.TrainerCallback):
-    def __init__(self):
-        self.steps, self._seconds = [], Counter()
+    def __init__(self, cudnn_from, publish):
+        self.phases = PhaseClock()
+        self._steps = []
+        self._cudnn_from = cudnn_from
+        self._publish = publish
 
-    def watch(self, owner, method, phase):
-        original = getattr(owner, method)
-
-        def watched(*arguments, **options):
-            start = now()
-            result = original(*arguments, **options)
-            self._seconds[phase] += now() - start
-            return result
-
-        setattr(owner, method, watched)
+    def on_step_begin(self, *_, **__):
+        # cuDNN's attention may plan anew for every length, which generation changes at each token.
+        torch.backends.cuda.enable_cudnn_sdp(len(self._steps) >= self._cudnn_from)
 
     def on_train_begin(self, *_, **__):
         self._start = now()
 
     def on_step_end(self, *_, **__):
-        seconds, self._seconds = self._seconds, Counter()
-        step, self._start = now() - self._start, now()
+        seconds = self.phases.take()
+        step = now() - self._start
         # Its reference pass runs with the rollout, and is counted with the training pass as mmrl's is.
         train = seconds["all"] - seconds["sample and score"] + seconds["log-probs"]
-        self.steps.append(
+        self._steps.append(
             {"step": step, "rollout": seconds["all"] - train, "train": train, "update": step - seconds["all"]}
         )
 
+    def on_log(self, arguments, state, *_, **__):
+        first = state.log_history[0]
+        assert first["grad_norm"] > 0
+        length = first["completions/mean_length"]
+        prompt = first["num_tokens"] / arguments.generation_batch_size - length
+        without = self._steps[: self._cudnn_from]
+        with_cudnn = self._steps[self._cudnn_from :]
+        settings = {"without cuDNN attention": summary(without)} if len(without) > 1 else {"its first step": without[0]}
+        if len(with_cudnn) > 1:
+            settings["with cuDNN attention"] = summary(with_cudnn)
+        fastest = min(settings.values(), key=lambda found: found["step"])
+        self.result = fastest | {"prompt": prompt, "length": length, "settings": settings}
+        self._publish(self.result)
+        self._start = now()
 
-def trl_steps(work, folder, steps):
+
+def trl_steps(work, folder, steps, cudnn_from=None, publish=lambda _: None):
+    """Steps from number `cudnn_from` on may use cuDNN's attention. `publish` gets the result so far after each."""
     model = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=DTYPE)
     if ON_GPU:  # as flash-attn would, this keeps the tower from looping over its windows in Python
-        install_encoder_attention(model, select_kernels(torch.device("cuda"), DTYPE))
-        model.config.text_config._attn_implementation = "sdpa"
+        kernels = select_kernels(torch.device("cuda"), DTYPE)
+        install_encoder_attention(model, kernels)
     processor = transformers.AutoProcessor.from_pretrained(folder)
     if hasattr(processor.image_processor, "do_image_splitting"):
         processor.image_processor.do_image_splitting = processor.image_processor.do_resize = False
@@ -72,9 +83,9 @@ def trl_steps(work, folder, steps):
             per_device_train_batch_size=work.micro_batch,
             gradient_accumulation_steps=work.prompts * work.group // work.micro_batch,
             max_completion_length=work.tokens,
-            generation_kwargs={"min_new_tokens": work.tokens, "suppress_tokens": list(filter(None, placeholders))},
+            generation_kwargs={"min_new_tokens": work.shortest, "suppress_tokens": list(filter(None, placeholders))},
             beta=work.kl_coef,
-            gradient_checkpointing=False,
+            gradient_checkpointing=work.checkpointing,
             optim="adamw_torch_fused",
             use_cpu=not ON_GPU,
             bf16=ON_GPU,
@@ -83,7 +94,7 @@ def trl_steps(work, folder, steps):
             logging_steps=1,
             disable_tqdm=True,
         )
-        clock = _Clock()
+        clock = _Clock(cudnn_from or steps, publish)
         trainer = trl.GRPOTrainer(
             model,
             reward_funcs=chance,
@@ -93,12 +104,12 @@ def trl_steps(work, folder, steps):
             peft_config=lora,
             callbacks=[clock],
         )
-        clock.watch(trainer, "training_step", "all")
-        clock.watch(trainer, "_generate_and_score_completions", "sample and score")
+        clock.phases.watch(trainer, "training_step", "all")
+        clock.phases.watch(trainer, "_generate_and_score_completions", "sample and score")
         if trainer.ref_model:
-            clock.watch(trainer.ref_model, "forward", "log-probs")
+            if ON_GPU:
+                install_encoder_attention(trainer.ref_model, kernels)
+            clock.phases.watch(trainer.ref_model, "forward", "log-probs")
         trainer.train()
-    first = trainer.state.log_history[0]
-    assert first["completions/min_length"] == work.tokens and first["grad_norm"] > 0
-    prompt_tokens = first["num_tokens"] / work.prompts / work.group - work.tokens
-    return summary(clock.steps) | {"prompt": prompt_tokens}
+    assert work.shortest <= clock.result["length"] <= work.tokens
+    return clock.result

@@ -1,5 +1,6 @@
 """What is measured: the models, and the prompts and completions of one step."""
 
+import json
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -33,26 +34,46 @@ class Work:
     model: str
     side: int  # of the square image or frame, in pixels
     prompts: int
-    tokens: int  # in each completion
+    tokens: int  # in each completion, or at most if there are `end_tokens`
     group: int = 8
     lora: int = 0
     train_vision: bool = False
     kl_coef: float = 0.0
     frames: int = 0
+    checkpointing: bool = False
+    end_tokens: int = 0  # so many ids end an answer, which gives a random model answers of random length
     micro_batch_tokens: int = 4096  # mmrl's
     micro_batch: int = 8  # TRL's, in completions. On a CPU it is faster with few
 
+    @property
+    def shortest(self):
+        return 0 if self.end_tokens else self.tokens
+
     def rehearsal(self):
-        return replace(self, model="rehearsal", side=112, prompts=min(2, self.prompts), tokens=4, micro_batch=4)
+        small = {"side": 112, "prompts": min(2, self.prompts), "tokens": 4, "end_tokens": min(100, self.end_tokens)}
+        return replace(self, model="rehearsal", micro_batch=4, **small)
 
 
 _B = Work("small Qwen2.5-VL", 896, 1, 64, train_vision=True, kl_coef=0.04, micro_batch=1)
+_PERCEPTION = Work("Qwen2.5-VL-3B's shape", 840, 8, 100, micro_batch_tokens=3600)
 WORKS = {
     "A": Work(SMOLVLM, 512, 2, 16, lora=16, micro_batch=2),
     "B": _B,
     "C": replace(_B, side=392, tokens=512),
     "D": replace(_B, side=336, frames=16),
-    "3B": Work("Qwen2.5-VL-3B's shape", 840, 8, 100, micro_batch_tokens=3600),
+    "perception": _PERCEPTION,
+    "boxes": replace(_PERCEPTION, prompts=32, tokens=32),
+    "reasoning": replace(
+        _PERCEPTION,
+        side=560,
+        prompts=32,
+        tokens=1024,
+        end_tokens=500,
+        kl_coef=0.04,
+        checkpointing=True,
+        micro_batch_tokens=12_288,
+        micro_batch=32,
+    ),
 }
 
 
@@ -66,9 +87,24 @@ def model_folder(work, scratch):
     """Both trainers load the same files."""
     if work.model not in RANDOM_MODELS:
         return work.model
-    if not (folder := Path(scratch, work.model)).exists():
+    folder = Path(scratch, work.model)
+    if not folder.exists():
         _save_random_qwen(*RANDOM_MODELS[work.model], folder)
-    return str(folder)
+    return str(_with_end_tokens(folder, work.end_tokens) if work.end_tokens else folder)
+
+
+def _with_end_tokens(folder, count):
+    """Links to the model's files, beside a generation config of its own."""
+    variant = folder.with_name(f"{folder.name} with {count} end tokens")
+    if not variant.exists():
+        variant.mkdir()
+        for file in folder.iterdir():
+            if file.name != "generation_config.json":
+                (variant / file.name).symlink_to(file)
+        generation = json.loads((folder / "generation_config.json").read_text())
+        generation["eos_token_id"] = [generation["eos_token_id"], *range(count - 1)]
+        (variant / "generation_config.json").write_text(json.dumps(generation))
+    return variant
 
 
 def _save_random_qwen(text, tower, folder):

@@ -14,7 +14,7 @@ The split into a shared and an own part is the idea of FlashInfer's cascade atte
 import math
 from collections.abc import Sequence
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -26,7 +26,18 @@ from mmrl_kernels.elementwise import Rotary
 from mmrl_kernels.paged_cache import PAGE_SIZE, SCRATCH_PAGE, CachedRow, PagedCache
 from mmrl_kernels.transfer import upload
 
-_TILE_QUERIES = 64  # one matrix instruction on Hopper, and a group of 8 in Qwen2.5-VL-3B
+
+class _Tiling(NamedTuple):
+    queries: int
+    keys: int
+    warps: int
+    stages: int
+
+
+# 64 queries are one matrix instruction on Hopper, and a group of 8 in Qwen2.5-VL-3B.
+_TILING = _Tiling(queries=64, keys=64, warps=4, stages=3)
+# An fp32 product runs without tensor cores, and needs smaller blocks to stay in registers.
+_FP32_TILING = _Tiling(queries=32, keys=16, warps=8, stages=1)
 _TILE_PROGRAMS = 32  # that take turns at the tiles, since a graph cannot know how many there will be
 _MOST_PAGES = 1 << 19  # in one batch, which is 16 million tokens
 
@@ -293,7 +304,8 @@ class TritonDecodeAttention:
         self._size = size
         self._table = torch.zeros(size, _COLUMNS.value, dtype=torch.int32, device=cache.device)
         self._pages = torch.zeros(_MOST_PAGES, dtype=torch.int32, device=cache.device)
-        self._tile_queries = max(_TILE_QUERIES, triton.next_power_of_2(cache.shape.queries_per_key))
+        self._tiling = _FP32_TILING if cache.layers[0].dtype == torch.float32 else _TILING
+        self._tile_queries = max(self._tiling.queries, triton.next_power_of_2(cache.shape.queries_per_key))
 
     def load(self, rows: Sequence[CachedRow]) -> None:
         rows_per_tile = self._tile_queries // self._cache.shape.queries_per_key
@@ -358,7 +370,8 @@ class TritonDecodeAttention:
         part_log_sums = query.new_empty(parts, dtype=torch.float32)
         merged = query.new_empty(query.shape)
         scale *= math.log2(math.e)
-        constants |= _tiling(query.dtype)
+        tiling = self._tiling
+        constants |= {"BLOCK_KEYS": tiling.keys, "num_warps": tiling.warps, "num_stages": tiling.stages}
         prompt_kernel[(min(self._size, _TILE_PROGRAMS), shape.key_heads, _MOST_SPLITS.value)](
             rotated,
             part_outputs,
@@ -373,10 +386,3 @@ class TritonDecodeAttention:
             rotated, part_outputs, part_log_sums, merged, *batch, scale, BLOCK_QUERIES=max(16, block_group), **constants
         )
         return merged
-
-
-def _tiling(dtype: torch.dtype) -> dict[str, int]:
-    """An fp32 product runs without tensor cores, and needs smaller blocks to stay in registers."""
-    if dtype == torch.float32:
-        return {"BLOCK_KEYS": 16, "num_warps": 8, "num_stages": 1}
-    return {"BLOCK_KEYS": 64, "num_warps": 4, "num_stages": 3}

@@ -64,7 +64,6 @@ def norm_backward_kernel(
 ) -> None:
     program = tl.program_id(0)
     column = tl.arange(0, BLOCK_WIDTH)
-    gain = tl.load(weight + column, mask=column < WIDTH, other=0.0).to(tl.float32)
     d_gain = tl.zeros((BLOCK_ROWS, BLOCK_WIDTH), tl.float32)
     for first_row in range(program * BLOCK_ROWS, row_count, tl.num_programs(0) * BLOCK_ROWS):
         row = first_row + tl.arange(0, BLOCK_ROWS).to(tl.int64)
@@ -73,6 +72,7 @@ def norm_backward_kernel(
         inverse = tl.load(inverse_rms + row, mask=row < row_count, other=0.0)[:, None]
         unit = tl.load(summed + offsets, mask=inside, other=0.0).to(tl.float32) * inverse
         upstream = tl.load(d_normed + offsets, mask=inside, other=0.0).to(tl.float32)
+        gain = tl.load(weight + column, mask=column < WIDTH, other=0.0).to(tl.float32)
         d_unit = upstream * gain[None, :]
         along_unit = tl.sum(d_unit * unit, axis=1)[:, None] / WIDTH
         gradient = (d_unit - unit * along_unit) * inverse

@@ -180,10 +180,10 @@ def with_room_for(tokens, *overrides):
     trainer = Trainer(make_config("rollout.min_new_tokens=3", "train.steps=1", *overrides))
 
     def fail(gradient):
-        if gradient.shape[1] > tokens:
+        if len(gradient) > tokens:
             raise torch.OutOfMemoryError("CUDA out of memory")
 
-    layer = trainer._actor.policy.model.model.language_model.layers[0]
+    layer = trainer._actor.policy.model.model.language_model.layers[0].mlp
     layer.register_forward_hook(lambda _, __, output: (output.requires_grad and output.register_hook(fail), None)[1])
     return trainer
 

@@ -132,7 +132,7 @@ def test_an_nccl_channel_is_made_to_block_and_the_jobs_other_groups_are_not(monk
     seen = []
     monkeypatch.setattr(os, "environ", dict(os.environ))
     monkeypatch.setattr(
-        "torch.distributed.ProcessGroupNCCL", lambda *_: seen.append(os.environ["TORCH_NCCL_BLOCKING_WAIT"]), False
+        torch.distributed, "ProcessGroupNCCL", lambda *_: seen.append(os.environ["TORCH_NCCL_BLOCKING_WAIT"]), False
     )
     store = open_store("127.0.0.1")
     Channel("127.0.0.1", store.port, "weights", 0, 2, torch.device("cuda"))
@@ -154,11 +154,11 @@ def test_a_cache_that_cannot_be_written_costs_only_the_compilation(capsys):
 
 @pytest.mark.parametrize("name", ["qwen2.5-vl", "qwen3-vl"])
 def test_vllms_batch_holds_the_longest_video(name):
-    config = make_config("model.video={max_frames: 40, max_pixels: 401408}", family=name)
+    config = make_config("model.video={max_frames: 44, max_pixels: 401408}", family=name)
     config.rollout.vllm.options["enable_chunked_prefill"] = True  # as on a GPU
     family = load_family(config.model)
-    frames = [Image.new("RGB", (896, 448))] * 40
-    prompt = family.encode([mmrl.Message("user", "<video>")], [], [Clip(frames, tuple(range(40)), 40.0)])
+    frames = [Image.new("RGB", (896, 448))] * 44
+    prompt = family.encode([mmrl.Message("user", "<video>")], [], [Clip(frames, tuple(range(44)), 44.0)])
     assert 8192 < len(prompt) - 100 < _options(config, family, True)["max_num_batched_tokens"] < 1.1 * len(prompt)
 
 

@@ -7,9 +7,10 @@ import pytest
 import torch
 
 from head_cases import CASES, check_fused_logprobs, check_fused_loss
-from mmrl_kernels.accuracy import attention_error
+from mmrl_kernels.accuracy import attention_error, decoding_error, elementwise_error, sampling_error
 from mmrl_kernels.fused_head import fused_loss
-from mmrl_kernels.selection import TOLERANCE, VARLEN, Kernels, select_kernels
+from mmrl_kernels.paged_cache import AttentionShape
+from mmrl_kernels.selection import FLASH_PACKAGES, TOLERANCE, VARLEN, Kernels, ModelShape, select_kernels
 from mmrl_kernels.softmax import Tokens
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
@@ -17,14 +18,27 @@ CUDA = torch.device("cuda")
 
 
 def test_start_up_picks_the_fast_kernels():
-    kernels = select_kernels(CUDA, torch.bfloat16, [64, 80, 128])
-    assert (kernels.attention != "SDPA", kernels.loss, kernels.fallbacks) == (True, "Triton", ())
+    kernels = select_kernels(CUDA, torch.bfloat16, ModelShape(head_sizes=[64, 80, 128]))
+    assert kernels.attention != "SDPA" and kernels == Kernels(kernels.attention, *["Triton"] * 4)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("width", "shape"), [(3420, (16, 2, 128)), (130, (7, 1, 80))], ids=str)
+def test_the_layers_kernels_match_float64(width, shape, dtype):
+    kernels, shape = Kernels(layers="Triton", decoding="Triton"), AttentionShape(*shape)
+    assert elementwise_error(kernels.elementwise, CUDA, dtype, width, shape, rows=1500) < TOLERANCE[dtype]
+    groups = [(2100, [0, 31, 32, 63, 700] * 4), *((length, [length]) for length in range(1, 41))]
+    assert decoding_error(kernels.decode_attention, CUDA, dtype, shape, groups) < TOLERANCE[dtype]
+
+
+def test_sampling_inverts_the_float64_distribution():
+    assert sampling_error(Kernels(sampling="Triton").sample, CUDA, vocabulary=151_936, draws=64) < 1e-4
 
 
 @pytest.mark.parametrize("name", VARLEN)
 def test_attention_matches_float64(name):
-    if name == "flash-attn" and not importlib.util.find_spec("flash_attn"):
-        pytest.skip("flash-attn is not installed")
+    if name in FLASH_PACKAGES and not importlib.util.find_spec(FLASH_PACKAGES[name]):
+        pytest.skip(f"{name} is not installed")
     assert attention_error(VARLEN[name], CUDA, torch.bfloat16, [32, 64, 72, 80, 128]) < TOLERANCE[torch.bfloat16]
 
 

@@ -11,6 +11,8 @@ for needed in "transformers", "peft", "pydantic", "av", "qwen_vl_utils", "num2wo
 import mmrl
 from helpers import FAMILIES, make_config, noise
 from mmrl.inference.native.sampler import NativeSampler
+from mmrl.training.passes import run_pass
+from mmrl_kernels.selection import Kernels
 from stock import (
     MEDIA,
     accumulate_gradient,
@@ -56,13 +58,38 @@ def test_the_group_pass_and_the_sampler_equal_the_stock_model(family, dtype, tol
 def test_recorded_decoding_draws_what_the_plain_loop_does(capsys):
     policy = make_policy(make_config("model.dtype=float32", "model.lora.rank=4"))
     prompts, settings = [encode(policy.family, kind) for kind in MEDIA], sampling(policy, size=8, longest=700)
-    recorded, plain = (NativeSampler(policy, 24, 300, replay).generate(prompts, settings) for replay in (True, False))
+    sampler = NativeSampler(policy, 24, 300)
+    first = sampler.generate(prompts, settings)
+    recordings = sampler.graphs.recordings
+    sampler.cache.release_memory()
+    recorded = sampler.generate(prompts, settings)
+    assert recorded == first and 0 < recordings == sampler.graphs.recordings
+    policy.kernels = Kernels()
+    plain = NativeSampler(policy, 256, 300).generate(prompts, settings)
     pairs = [pair for groups in zip(recorded, plain, strict=True) for pair in zip(*groups, strict=True)]
     assert sum(ours.ids == theirs.ids for ours, theirs in pairs) >= 30  # of 40: rounding tips a draw now and then
     assert all(
         ours.logprobs == pytest.approx(theirs.logprobs, abs=1e-4) for ours, theirs in pairs if ours.ids == theirs.ids
     )
     assert "CUDA graphs are not used" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("family", ["qwen2.5-vl", "qwen3-vl", "smolvlm"])
+def test_a_training_pass_never_waits_for_the_gpu(family, monkeypatch):
+    def strictly(*arguments):
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            return run_pass(*arguments)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    trainer = mmrl.Trainer(
+        make_config("model.train_vision=true", "algorithm.kl_coef=0.1", "rollout.backend=builtin", family=family)
+    )
+    trainer.step()
+    monkeypatch.setattr("mmrl.training.gradient.run_pass", strictly)
+    trainer.step()
+    assert trainer.metrics[-1]["grad_norm"] > 0
 
 
 @pytest.mark.parametrize("lora", ["null", "{rank: 8}"])

@@ -16,9 +16,11 @@ from helpers import make_config
 from mmrl.data.routing import Router
 from mmrl.distributed.cluster import Cluster
 from mmrl.models.loading import load_family
+from mmrl.rollout.channel import Channel
 from mmrl.training.actor import Actor
+from mmrl.training.checkpoints import Checkpoint
 from mmrl.training.learner import Learner
-from processes import Outcomes, serving
+from processes import Outcomes, kill, serving
 from rank_cases import TOWER, run_config, saved_weights, sharded
 from stock import encode, make_policy, mixed_group, overall_error, stock_step
 from vllm_cases import HELD_OUT, TOY, check_parity
@@ -97,3 +99,16 @@ def test_weights_reach_a_server_over_nccl(tmp_path):
     with serving(tmp_path, sys.executable, "--processes", 1, CUDA_VISIBLE_DEVICES=GPUS[1]) as server:
         remote = "rollout.backend=server", f"rollout.server={{url: '{server.url}', weights: broadcast}}"
         assert mmrl.train(make_config(HELD_OUT, *TOY, *remote)).metrics[-1]["reward"] > 0.9
+
+
+@vllm
+@two_gpus
+def test_a_server_that_dies_during_a_broadcast_ends_the_run_at_a_checkpoint(tmp_path, monkeypatch):
+    with serving(tmp_path, sys.executable, "--processes", 1, CUDA_VISIBLE_DEVICES=GPUS[1]) as server:
+        remote = "rollout.backend=server", f"rollout.server={{url: '{server.url}', weights: broadcast}}"
+        trainer, send = mmrl.Trainer(make_config(*remote)), Channel.send
+        trainer.step()
+        monkeypatch.setattr(Channel, "send", lambda *arguments: kill(server) or send(*arguments))
+        with pytest.raises(mmrl.UserError, match="the broadcast of weights failed"):
+            trainer.step()
+    assert Checkpoint.latest(trainer.config.output).step == 1

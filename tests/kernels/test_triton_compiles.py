@@ -6,43 +6,109 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+import torch
+
+from mmrl_kernels.decode import HeadNorms
+from mmrl_kernels.elementwise import Rotary
+from mmrl_kernels.paged_cache import AttentionShape, PagedCache
+from mmrl_kernels.sampling import Distribution
+from mmrl_kernels.selection import Kernels
+from mmrl_kernels.softmax import Tokens
+
+KERNELS = Kernels("SDPA", *["Triton"] * 4)
+CARDS = {80: "sm_80", 90: "sm_90a"}
+# Precision, width, MLP width, attention, whether heads are normed, and vocabulary.
+MODELS = {
+    "Qwen2.5-VL-3B": (torch.bfloat16, 2048, 11_008, AttentionShape(16, 2, 128), False, 151_936),
+    "Qwen2.5-VL-7B in fp32": (torch.float32, 3584, 18_944, AttentionShape(28, 4, 128), False, 152_064),
+    "Qwen3-VL-32B": (torch.bfloat16, 5120, 25_600, AttentionShape(64, 8, 128), True, 151_936),
+    "odd sizes": (torch.bfloat16, 576, 3420, AttentionShape(9, 3, 80), False, 32_003),
+}
+QUICK = "Qwen2.5-VL-3B"
+SHARED_MEMORY = 99 << 10  # of the 24 GB cards, which have the least
 
 
-def compile_all():
+def launch_every_kernel(dtype, width, mlp_width, shape, has_norms, vocabulary):
+    def empty(*size, dtype=dtype):
+        return torch.empty(size, dtype=dtype)
+
+    rows, weight, layers = empty(8, width), empty(width), KERNELS.elementwise
+    for residual in None, rows:
+        output = layers.norm(rows, residual, weight, 1e-6)
+        layers.norm_backward(rows, residual, output.summed, output.inverse_rms, weight, residual is not None)
+    rotary = Rotary(empty(8, shape.head_size), empty(8, shape.head_size))
+    layers.rotate(empty(8, shape.heads, shape.head_size), rotary)
+    gate, up = empty(8, 2 * mlp_width).chunk(2, dim=1)
+    layers.swiglu_backward(layers.swiglu(gate, up), gate, up)
+
+    widths = [heads * shape.head_size for heads in (shape.heads, shape.key_heads, shape.key_heads)]
+    norms = HeadNorms(empty(shape.head_size), empty(shape.head_size), 1e-6) if has_norms else None
+    attention = KERNELS.decode_attention(PagedCache(1, shape, torch.device("cpu"), dtype), 8)
+    attention(0, empty(8, sum(widths)).split(widths, dim=1), rotary, norms, 0.1)
+
+    logits, ids = empty(8, vocabulary, dtype=torch.float32), empty(8, dtype=torch.long)
+    early, bans = empty(8, dtype=torch.int8), empty(vocabulary, dtype=torch.int8)
+    for temperature, sources in (1.0, None), (0.0, ids):
+        KERNELS.sample(Distribution(logits, early, bans, temperature), empty(8, dtype=torch.float64), sources)
+    tokens = Tokens(ids, early, bans, 1.0)
+    found = KERNELS.softmax.statistics(logits, tokens)
+    KERNELS.softmax.gradient(logits, tokens, found, found.logprob, found.entropy, dtype)
+
+
+def compile_all(model):
+    """Triton specialises each launch as it would on that card, and stops before it would run it."""
     import triton
     from triton.backends.compiler import GPUTarget
 
-    from mmrl_kernels.triton_softmax import BLOCK, WARPS, gradient_kernel, statistics_kernel
+    reports, run = [], triton.JITFunction.run
 
-    inputs = {"logits": "*fp32", "ids": "*i64", "early": "*i8", "bans": "*i8"}
-    outputs = [
-        (statistics_kernel, {"found": "*fp32"}),
-        (gradient_kernel, {"scalars": "*fp32", "d_logits": "*bf16"}),
-        (gradient_kernel, {"scalars": "*fp32", "d_logits": "*fp32"}),
-    ]
-    for capability, card in [(80, "sm_80"), (90, "sm_90a")]:
-        for vocabulary in 151_936, 32_003:
-            for kernel, own in outputs:
-                constants = {"VOCABULARY": vocabulary, "BLOCK": BLOCK}
-                signature = inputs | own | {"inverse_temperature": "fp32"} | dict.fromkeys(constants, "constexpr")
-                aligned = {(number,): [["tt.divisibility", 16]] for number in range(len(inputs | own))}
-                source = triton.compiler.ASTSource(kernel, signature, constexprs=constants, attrs=aligned)
-                built = triton.compile(source, GPUTarget("cuda", capability, 32), {"num_warps": WARPS})
-                Path("kernel.ptx").write_text(built.asm["ptx"])
-                command = [triton.knobs.nvidia.ptxas.path, "-v", "--gpu-name", card, "kernel.ptx"]
-                yield subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    def compile_only(kernel, *arguments, warmup, **options):
+        built = run(kernel, *arguments, warmup=True, **options)
+        Path("kernel.ptx").write_text(built.asm["ptx"])
+        command = [triton.knobs.nvidia.ptxas.path, "-v", "--gpu-name", CARDS[built.metadata.target.arch], "kernel.ptx"]
+        reports.append(
+            {
+                "name": built.name,
+                "spills": re.findall(
+                    r"(\d+) bytes spill", subprocess.run(command, capture_output=True).stderr.decode()
+                ),
+                "shared memory": built.metadata.shared,
+                "has wide loads": bool(re.search(r"ld\.global\.v[24]|cp\.async\.cg", built.asm["ptx"])),
+            }
+        )
+
+    triton.JITFunction.run = compile_only
+    for capability in CARDS:
+        driver = SimpleNamespace(
+            get_current_device=lambda capability=capability: capability,
+            get_current_stream=lambda _: 0,
+            get_current_target=lambda capability=capability: GPUTarget("cuda", capability, 32),
+        )
+        triton.runtime.driver.set_active(driver)
+        launch_every_kernel(*MODELS[model])
+    return reports
 
 
-def test_kernels_compile_for_a100_and_h100_without_spills(tmp_path):
+@pytest.mark.parametrize(
+    "model", [name if name == QUICK else pytest.param(name, marks=pytest.mark.slow) for name in MODELS]
+)
+def test_kernels_compile_for_a100_and_h100_without_spills(model, tmp_path):
     pytest.importorskip("triton")
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    result = subprocess.run([sys.executable, __file__], env=environment, capture_output=True, text=True)
+    result = subprocess.run([sys.executable, __file__, model], env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    spills = [re.findall(r"(\d+) bytes spill", report) for report in json.loads(result.stdout)]
-    assert spills == [["0", "0"]] * 12
+    reports = json.loads(result.stdout)
+    sources = Path(sys.modules[Kernels.__module__].__file__).parent.glob("triton_*.py")
+    written = {name for file in sources for name in re.findall(r"def (\w+_kernel)\(", file.read_text())}
+    assert {report["name"] for report in reports} == written
+    assert [report for report in reports if report["spills"] != ["0", "0"]] == []
+    assert [report for report in reports if report["shared memory"] > SHARED_MEMORY] == []
+    if model == QUICK:
+        assert [report for report in reports if not report["has wide loads"]] == []
 
 
 if __name__ == "__main__":
-    print(json.dumps(list(compile_all())))
+    print(json.dumps(compile_all(sys.argv[1])))
