@@ -19,7 +19,8 @@ import torch
 
 from gpu_tables import report_text
 
-TOTAL_SECONDS = 525
+TOTAL_SECONDS = 515
+_REHEARSAL_SECONDS = 900
 # Each part's own limit in seconds. Those of the first stage run side by side, since none of them times the GPU.
 FIRST_STAGE = {"startup": 110, "model": 110, "tests": 110}
 LATER_PARTS = {
@@ -27,10 +28,10 @@ LATER_PARTS = {
     "trl_perception": 90,
     "reasoning": 90,
     "boxes": 60,
-    "loss": 30,
+    "loss": 45,
     "small_card": 70,
     "coco": 70,
-    "padding": 25,
+    "padding": 35,
     "trl_reasoning": 240,
 }
 PARTS = FIRST_STAGE | LATER_PARTS
@@ -99,6 +100,15 @@ def run_stages(stages, command_of, scratch, seconds, on_outcome):
             raise
 
 
+def _stages(wanted, is_rehearsal):
+    first = [name for name in FIRST_STAGE if name in wanted]
+    later = [name for name in LATER_PARTS if name in wanted]
+    if is_rehearsal:  # it times nothing, and a slow CPU may spend a part's whole limit on imports
+        pairs = [later[start : start + 2] for start in range(0, len(later), 2)]
+        return [dict.fromkeys(names, _REHEARSAL_SECONDS) for names in [first, *pairs]]
+    return [{name: PARTS[name] for name in names} for names in [first, *([name] for name in later)]]
+
+
 def _not_run(reason):
     return {"problem": reason, "seconds": 0.0, "result": None, "log": ""}
 
@@ -127,15 +137,13 @@ def main():
     if "coco" in wanted and not options.coco:
         wanted.remove("coco")
         on_outcome("coco", _not_run("was not run, since it needs photos; run `make gpu-report COCO=FOLDER`"))
-    stages = [FIRST_STAGE, *({name: limit} for name, limit in LATER_PARTS.items())]
-    stages = [{name: limit for name, limit in stage.items() if name in wanted} for stage in stages]
+    stages = _stages(wanted, is_rehearsal)
+    seconds = _REHEARSAL_SECONDS if is_rehearsal else TOTAL_SECONDS
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the running parts are ended too
     with tempfile.TemporaryDirectory() as scratch:
         script = str(Path(__file__).with_name("gpu_parts.py"))
         arguments = scratch, str(options.coco.absolute() if options.coco else ""), "rehearse" if is_rehearsal else "run"
-        run_stages(
-            stages, lambda name: [sys.executable, script, name, *arguments], Path(scratch), TOTAL_SECONDS, on_outcome
-        )
+        run_stages(stages, lambda name: [sys.executable, script, name, *arguments], Path(scratch), seconds, on_outcome)
     print(f"\n{report_text(outcomes, is_rehearsal)}\nThis report and each part's log are in {options.output}.")
     sys.exit(any(outcome["problem"] for name, outcome in outcomes.items() if name in wanted))
 

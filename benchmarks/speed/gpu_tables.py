@@ -33,7 +33,7 @@ def report_text(outcomes, is_rehearsal):
     if "tests" in results:
         lines += ["## Tests", "", *(f"    {line}" for line in results["tests"]["lines"]), ""]
     # The end of the output is what a remote shell keeps, so the summary comes last.
-    return "\n".join([*lines, *_problems(outcomes), *_targets(results)])
+    return "\n".join([*lines, *_problems(outcomes), *_targets(results, is_rehearsal)])
 
 
 def _startup(result):
@@ -80,7 +80,7 @@ def _problems(outcomes):
     return ["## Problems", "", *lines, ""] if lines else []
 
 
-def _targets(results):
+def _targets(results, is_rehearsal):
     rows = []
     for title, figure_of, side, bound in _TARGETS:
         try:
@@ -89,7 +89,8 @@ def _targets(results):
             rows.append((title, f"{side} {bound}", "not measured", ""))
         else:
             is_met = figure <= bound if side == "at most" else figure >= bound
-            rows.append((title, f"{side} {bound}", figure, "met" if is_met else "missed"))
+            verdict = "met" if is_met else "missed"
+            rows.append((title, f"{side} {bound}", figure, "rehearsal" if is_rehearsal else verdict))
     return ["## Targets", "", *_table(["Figure", "Target", "Measured", ""], rows)]
 
 
