@@ -37,9 +37,13 @@ MEDIA = {
 }
 
 
+def transformers_version():
+    return tuple(map(int, importlib.metadata.version("transformers").split(".")[:2]))
+
+
 def comparable_media(family):
     """Before 5.27, transformers places text after a Qwen video differently, so it is no yardstick there."""
-    version = tuple(map(int, importlib.metadata.version("transformers").split(".")[:2]))
+    version = transformers_version()
     return [kind for kind in MEDIA if "video" not in kind or version >= (5, 27) or not family.startswith("qwen2")]
 
 

@@ -1,8 +1,10 @@
 """What each part of the GPU report measures, in a process of its own."""
 
 import copy
+import importlib
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -17,6 +19,13 @@ from measure import DEVICE, DTYPE, ON_GPU, timed
 from works import WORKS, model_folder
 
 _CHECKOUT = Path(__file__).parents[2]
+_IMPORTS = {
+    "startup": [],
+    "tests": [],
+    "trl_perception": ["with_trl", "trl.trainer.grpo_trainer"],
+    "trl_reasoning": ["with_trl", "trl.trainer.grpo_trainer"],
+    "loss": ["head", "trl"],
+}
 _SMALL_CARD_BYTES = 23 << 30  # what a 24 GB card has left beside the driver's own
 
 
@@ -48,14 +57,20 @@ class Parts:
 
     def tests(self):
         tests = _CHECKOUT / "tests/gpu"
-        command = [sys.executable, "-m", "pytest", str(tests), "-q", "-rfE", "--tb=short", "-p", "no:cacheprovider"]
+        command = [sys.executable, "-m", "pytest", str(tests), "-v", "--tb=short", "-p", "no:cacheprovider"]
         if ON_GPU:
-            command += ["-n", str(max(1, min(8, os.cpu_count() // 2)))]
-        finished = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"OMP_NUM_THREADS": "1"})
-        print(finished.stdout, finished.stderr)
-        lines = finished.stdout.splitlines()
-        self._publish({"lines": [line for line in lines if line.startswith(("FAILED", "ERROR"))] + lines[-1:]})
-        sys.exit(finished.returncode)
+            command += ["-n", str(max(1, min(8, os.cpu_count() // 2))), "--dist", "loadgroup"]
+        outcomes = {}
+        environment = os.environ | {"OMP_NUM_THREADS": "1"}
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as process:
+            for line in process.stdout:
+                print(line, end="")
+                outcome = re.search(r"\b(PASSED|FAILED|ERROR|SKIPPED)\b", line)
+                test = re.search(r"\w+\.py::\w+(\[.*?\])?", line)
+                if outcome and test:
+                    outcomes[test[0]] = outcome[0]
+                    self._publish(outcomes)
+        sys.exit(process.returncode)
 
     def perception(self):
         return self._mmrl("perception", timed_steps=3)
@@ -146,11 +161,16 @@ class Parts:
 
 
 def main(name, scratch, coco, mode):
+    """Does its imports while the part before it runs, and starts when its standard input is closed."""
+
     def publish(result):
         draft = Path(scratch, f"{name}.draft")
         draft.write_text(json.dumps(result))
         draft.replace(draft.with_suffix(".json"))
 
+    for module in _IMPORTS.get(name, ["with_mmrl", "mmrl.training.trainer"]):
+        importlib.import_module(module)
+    sys.stdin.read()
     publish(getattr(Parts(scratch, coco, mode == "rehearse", publish), name)())
 
 

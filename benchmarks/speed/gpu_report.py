@@ -5,6 +5,7 @@ each part, so a failure costs only that part. Without a GPU it rehearses at a ti
 """
 
 import argparse
+import importlib.util
 import json
 import os
 import signal
@@ -12,7 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import torch
@@ -22,7 +23,7 @@ from gpu_tables import report_text
 TOTAL_SECONDS = 515
 _REHEARSAL_SECONDS = 900
 # Each part's own limit in seconds. Those of the first stage run side by side, since none of them times the GPU.
-FIRST_STAGE = {"startup": 110, "model": 110, "tests": 110}
+FIRST_STAGE = {"startup": 110, "model": 110, "tests": 140}
 LATER_PARTS = {
     "perception": 70,
     "trl_perception": 90,
@@ -35,6 +36,7 @@ LATER_PARTS = {
     "trl_reasoning": 240,
 }
 PARTS = FIRST_STAGE | LATER_PARTS
+_NEEDED = "transformers", "peft", "pydantic", "av", "qwen_vl_utils", "num2words", "pytest", "xdist"
 _ENVIRONMENT = {
     "HF_HUB_OFFLINE": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -44,20 +46,26 @@ _ENVIRONMENT = {
 }
 
 
-class RunningPart:
-    def __init__(self, name, command, scratch, seconds):
+class Part:
+    """A process that loads its libraries at once, and waits for `start` before it does its work."""
+
+    def __init__(self, name, command, scratch):
         self.name = name
         self._log = scratch / f"{name}.log"
         self._result = scratch / f"{name}.json"
-        self._start = time.monotonic()
-        self._seconds = seconds
+        self._is_killed = False
         environment = os.environ | _ENVIRONMENT
         if name == "startup":
             environment["TRITON_CACHE_DIR"] = str(scratch / "triton")  # an empty one, to time the compilation
         with self._log.open("w") as log:
             self._process = subprocess.Popen(
-                command, stdout=log, stderr=subprocess.STDOUT, env=environment, start_new_session=True
+                command, stdin=subprocess.PIPE, stdout=log, stderr=log, env=environment, start_new_session=True
             )
+
+    def start(self, seconds):
+        self._start = time.monotonic()
+        self._seconds = seconds
+        self._process.stdin.close()
 
     def finish(self):
         """Waits until the part ends or its time is up. Returns its outcome, with whatever it has published."""
@@ -76,28 +84,37 @@ class RunningPart:
 
     def kill(self):
         """Ends the part's own workers too."""
-        with suppress(ProcessLookupError):
-            os.killpg(self._process.pid, signal.SIGKILL)
-        self._process.wait()
+        if not self._is_killed:  # its id may by now be another process's
+            with suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.wait()
+            self._is_killed = True
 
 
 def run_stages(stages, command_of, scratch, seconds, on_outcome):
     """A stage maps the parts that run side by side to their limits. A part gets no more time than is left in all."""
     deadline = time.monotonic() + seconds
-    for stage in stages:
-        left = deadline - time.monotonic()
-        if left <= 0:
-            for name in stage:
-                on_outcome(name, _not_run(f"was not run for lack of time; run `make gpu-report PARTS={name}`"))
-            continue
-        running = [RunningPart(name, command_of(name), scratch, min(limit, left)) for name, limit in stage.items()]
-        try:
-            for part in running:
+    with ExitStack() as cleanup:
+
+        def load(stage):
+            parts = [Part(name, command_of(name), scratch) for name in stage]
+            for part in parts:
+                cleanup.callback(part.kill)
+            return parts
+
+        parts = load(stages[0])
+        for stage, next_stage in zip(stages, [*stages[1:], {}], strict=True):
+            left = deadline - time.monotonic()
+            if left <= 0:
+                for name in stage:
+                    on_outcome(name, _not_run(f"was not run for lack of time; run `make gpu-report PARTS={name}`"))
+                continue
+            for part in parts:
+                part.start(min(stage[part.name], left))
+            next_parts = load(next_stage)
+            for part in parts:
                 on_outcome(part.name, part.finish())
-        except BaseException:
-            for part in running:
-                part.kill()
-            raise
+            parts = next_parts
 
 
 def _stages(wanted, is_rehearsal):
@@ -120,10 +137,13 @@ def main():
     parser.add_argument("--output", type=Path, default=Path("runs/gpu-report"))
     options = parser.parse_args()
     wanted = {"model", *(options.parts or PARTS)}
+    wanted |= {name.removeprefix("trl_") for name in wanted}  # a ratio needs both sides in one run
     if unknown := wanted - PARTS.keys():
         parser.error(f"there is no part {min(unknown)}")
     if options.coco and not (options.coco / "annotations/instances_train2017.json").is_file():
         parser.error(f"{options.coco} has no annotations/instances_train2017.json")
+    if missing := [package for package in _NEEDED if not importlib.util.find_spec(package)]:
+        parser.error(f"it cannot import {', '.join(missing)}; install mmrl with the `benchmarks` extra")
     is_rehearsal = not torch.cuda.is_available()
     options.output.mkdir(parents=True, exist_ok=True)
     outcomes = {}

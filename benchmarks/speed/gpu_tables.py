@@ -1,5 +1,7 @@
 """Writes the GPU report as Markdown, from whichever parts have a result."""
 
+from collections import Counter
+
 _PHASES = "data", "encoder", "prefill", "decode", "reward", "train", "update", "logging", "step"
 _STEP_PARTS = "perception", "reasoning", "boxes", "small_card", "coco"
 _NOTABLE = "Warning:", "Out of memory"
@@ -31,7 +33,7 @@ def report_text(outcomes, is_rehearsal):
         if name in results:
             lines += _table([title, "ms"], [(key, 1000 * seconds) for key, seconds in results[name].items()])
     if "tests" in results:
-        lines += ["## Tests", "", *(f"    {line}" for line in results["tests"]["lines"]), ""]
+        lines += _tests(results["tests"])
     # The end of the output is what a remote shell keeps, so the summary comes last.
     return "\n".join([*lines, *_problems(outcomes), *_targets(results, is_rehearsal)])
 
@@ -67,6 +69,12 @@ def _steps(name, ours, trl):
         rows = [(kernel[:60], 1000 * seconds, count) for kernel, seconds, count in ours["kernels"]]
         lines += _table(["Slowest kernels", "ms", "calls"], rows)
     return lines
+
+
+def _tests(outcomes):
+    counts = ", ".join(f"{count} {outcome.lower()}" for outcome, count in Counter(outcomes.values()).items())
+    failures = [f"- {test} {outcome.lower()}" for test, outcome in outcomes.items() if outcome in ("FAILED", "ERROR")]
+    return ["## Tests", "", f"{counts}.", *failures, ""]
 
 
 def _problems(outcomes):

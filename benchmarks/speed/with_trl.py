@@ -14,6 +14,8 @@ from mmrl.models.attention import install_encoder_attention
 from mmrl_kernels.selection import select_kernels
 from works import QUESTION, picture
 
+_WARM_UP_TOKENS = 128
+
 
 def chance(completions, **_):
     return [random.random() for _ in completions]
@@ -43,19 +45,33 @@ class _Clock(transformers.TrainerCallback):
         )
 
     def on_log(self, arguments, state, *_, **__):
-        first = state.log_history[0]
-        assert first["grad_norm"] > 0
-        length = first["completions/mean_length"]
-        prompt = first["num_tokens"] / arguments.generation_batch_size - length
-        without = self._steps[: self._cudnn_from]
-        with_cudnn = self._steps[self._cudnn_from :]
-        settings = {"without cuDNN attention": summary(without)} if len(without) > 1 else {"its first step": without[0]}
-        if len(with_cudnn) > 1:
-            settings["with cuDNN attention"] = summary(with_cudnn)
+        logs = [log for log in state.log_history if "grad_norm" in log]
+        if len(logs) > 1:
+            self._report(logs, arguments.generation_batch_size)
+        self._start = now()
+
+    def _report(self, logs, completions):
+        assert logs[-1]["grad_norm"] > 0
+        length = logs[-1]["completions/mean_length"]
+        prompt = (logs[-1]["num_tokens"] - logs[-2]["num_tokens"]) / completions - length
+        settings = {"without cuDNN attention": summary(self._steps[: self._cudnn_from])}
+        if len(self._steps) > self._cudnn_from + 1:
+            settings["with cuDNN attention"] = summary(self._steps[self._cudnn_from :])
         fastest = min(settings.values(), key=lambda found: found["step"])
         self.result = fastest | {"prompt": prompt, "length": length, "settings": settings}
         self._publish(self.result)
-        self._start = now()
+
+
+def _shorten_the_warm_up(trainer, work):
+    """The first step is not timed, and long answers would make it take minutes."""
+    generate = trainer._generate_and_score_completions
+
+    def generate_fewer_at_first(inputs):
+        limit = work.tokens if trainer.state.global_step else min(work.tokens, _WARM_UP_TOKENS)
+        trainer.generation_config.update(max_new_tokens=limit, min_new_tokens=min(limit, work.shortest))
+        return generate(inputs)
+
+    trainer._generate_and_score_completions = generate_fewer_at_first
 
 
 def trl_steps(work, folder, steps, cudnn_from=None, publish=lambda _: None):
@@ -110,6 +126,7 @@ def trl_steps(work, folder, steps, cudnn_from=None, publish=lambda _: None):
             if ON_GPU:
                 install_encoder_attention(trainer.ref_model, kernels)
             clock.phases.watch(trainer.ref_model, "forward", "log-probs")
+        _shorten_the_warm_up(trainer, work)
         trainer.train()
     assert work.shortest <= clock.result["length"] <= work.tokens
     return clock.result

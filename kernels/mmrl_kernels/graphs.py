@@ -18,7 +18,9 @@ class GraphRunner:
         self._on_failure = on_failure
         self._replays: dict[Hashable, Step] = {}
         self._stream: torch.cuda.Stream | None = None
+        # Dropping a graph frees the cuBLAS workspace that the others use, so even a failed one is kept.
         self._graphs: list[torch.cuda.CUDAGraph] = []
+        self._failed_graphs: list[torch.cuda.CUDAGraph] = []
 
     def run(self, key: Hashable, step: Step) -> Tensor:
         """Returns the result of `step()`, which lasts until the next call.
@@ -58,6 +60,7 @@ class GraphRunner:
             try:
                 output = step()
             except BaseException:
+                self._failed_graphs.append(graph)
                 with suppress(RuntimeError):
                     graph.capture_end()
                 raise

@@ -73,7 +73,7 @@ class RolloutConfig(ConfigSection):
     temperature: float = 1.0
     """There is no top-p or top-k: the sampled distribution is the trained one."""
     batch_size: PositiveInt = 256
-    """Completions that the built-in rollout decodes together. A group is never split."""
+    """Completions that the built-in rollout decodes together. Further groups join, whole, as these finish."""
     importance_cap: float | None = Field(default=2.0, ge=1)
     """On the ratio of the trainer's probability to vLLM's, which weighs a token. `null` for no weights."""
     max_logprob_gap: PositiveFloat = 0.5

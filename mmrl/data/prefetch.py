@@ -36,7 +36,7 @@ class Decoded:
     """A row with its media. Where the task may yet make other media from it, nothing is resized."""
 
     problem: Problem  # its sample has PIL images
-    frames: list[Frame] | None
+    frames: list[Frame]
     resized: ResizedMedia | None
     size: int  # in bytes, roughly
 
@@ -46,7 +46,7 @@ def decode(problem: Problem, config: Config, resizer: Resizer) -> Decoded:
     with located(sample.origin):
         images = [load_image(source) for source in sample.images]
         if makes_problems(problem.task):
-            return Decoded(replace(problem, sample=replace(sample, images=images)), None, None, _bytes(images))
+            return Decoded(replace(problem, sample=replace(sample, images=images)), [], None, _bytes(images))
         clips = [read_clip(video, config) for video in sample.videos]
         frames = resizer.frames(images, clips)
         resized = resizer.resize(images, clips)

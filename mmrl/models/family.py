@@ -69,7 +69,12 @@ class EncodedPrompt:
 
     @property
     def think_opened(self) -> bool:
-        return self.text.rstrip().endswith("<think>")
+        return opens_thinking(self.text)
+
+
+def opens_thinking(chat_text: str) -> bool:
+    """Tells whether the chat template has begun the reply's think block."""
+    return chat_text.rstrip().endswith("<think>")
 
 
 @dataclass(frozen=True)

@@ -38,7 +38,8 @@ def speed_up_layers(model: nn.Module, device: torch.device, kernels: Kernels) ->
 def pad_odd_mlps(model: nn.Module) -> None:
     """Widens each gated MLP of an odd width with zeros, as Qwen2.5-VL's vision encoder needs for its 3,420.
 
-    Weights are padded in each call, so that checkpoints, vLLM and ZeRO see them as they were.
+    Weights are padded in each call, so that checkpoints, vLLM and ZeRO see them as they were. A pass that needs
+    gradients is not padded, since it would keep every padded copy for its backward pass.
     """
     for mlp in model.modules():
         layers: list[Any] = [getattr(mlp, name, None) for name in ("gate_proj", "up_proj", "down_proj")]
@@ -59,12 +60,20 @@ def _linear(module: Any, rows: Tensor) -> Tensor:
 
 
 def _with_more_outputs(padding: int, module: Any, rows: Tensor) -> Tensor:
+    if _needs_gradient(module, rows):
+        return _linear(module, rows)
     bias = None if module.bias is None else F.pad(module.bias, (0, padding))
     return F.linear(rows, F.pad(module.weight, (0, 0, 0, padding)), bias)
 
 
 def _with_more_inputs(padding: int, module: Any, rows: Tensor) -> Tensor:
+    if _needs_gradient(module, rows):
+        return _linear(module, rows)
     return F.linear(rows, F.pad(module.weight, (0, padding)), module.bias)
+
+
+def _needs_gradient(module: Any, rows: Tensor) -> bool:
+    return torch.is_grad_enabled() and (rows.requires_grad or module.weight.requires_grad)
 
 
 def _patch_embedding(module: Any, patches: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from mmrl.data.routing import check_label
 from mmrl.errors import UserError, located
 from mmrl.group import Context
 from mmrl.inference.sampling import Sampled
-from mmrl.models.family import EncodedPrompt, Family
+from mmrl.models.family import EncodedPrompt, Family, opens_thinking
 from mmrl.sample import Message, Sample
 from mmrl.scoring.conversation import compose
 from mmrl.scoring.demonstration import demonstration, target_completion
@@ -45,26 +45,29 @@ def start_posing(
     training: bool,
     workers: Executor | None,
 ) -> Callable[[], Posed]:
-    """Has the task write the prompt, and gives it to the workers to tokenise. Returns a function that waits for it."""
+    """Runs the task's hooks, and gives the prompt to the workers to tokenise. Returns a function that waits for it."""
     task = decoded.problem.task
     verifiable = decoded.problem.verifiable
     with located(decoded.problem.sample.origin):
         sample = _prepared(decoded, rng)
+        # The workers resized the row's own media, which is of no use if the task has made others.
+        resized = decoded.resized if sample is decoded.problem.sample else None
         decoded_images = list(sample.images)
-        if decoded.resized is None or decoded.frames is None:
+        if resized is None:
             clips = [read_clip(video, config) for video in sample.videos]
             frames = family.frames(sample.images, clips)
         else:
-            clips = decoded.resized.clips
+            clips = resized.clips
             frames = decoded.frames
         context = Context(decoded.problem.options, progress, training, frames)
         messages = _messages(task, sample, context, verifiable, rng)
-        if decoded.resized is None:
+        if resized is None:
             media = family.resize(sample.images, clips)
         elif _were_touched(sample.images, decoded_images):
-            media = replace(decoded.resized, images=family.resize(sample.images, clips).images)
+            media = replace(resized, images=family.resize(sample.images, clips).images)
         else:
-            media = decoded.resized
+            media = resized
+        given_text = _given_text(task, sample, context, family, messages, config, rng) if training else None
     encode = partial(family.encode_resized, messages, media)
     wait_for_prompt = workers.submit(encode).result if workers else encode
 
@@ -73,8 +76,8 @@ def start_posing(
             prompt = wait_for_prompt()
             _check_length(prompt, family, config)
             posed = Posed(sample, context, prompt, verifiable)
-            if training:
-                posed = replace(posed, given=_given_completion(task, posed, family, config, rng))
+            if given_text is not None:
+                posed = replace(posed, given=_given(given_text, prompt, family))
             if training and config.algorithm.temporal and media.clips:
                 shuffled = replace(media, clips=[_shuffled(clip, rng) for clip in media.clips])
                 posed = replace(posed, shuffled=family.encode_resized(messages, shuffled))
@@ -119,16 +122,17 @@ def _check_length(prompt: EncodedPrompt, family: Family, config: Config) -> None
         )
 
 
-def _given_completion(task: Task, posed: Posed, family: Family, config: Config, rng: Random) -> Sampled | None:
+def _given_text(
+    task: Task, sample: Sample, context: Context, family: Family, messages: list[Message], config: Config, rng: Random
+) -> str | None:
+    """Returns the completion that a cold start imitates, or that a group with no right answer is shown."""
     settings = config.algorithm
-    think_opened = posed.prompt.think_opened
-    if settings.supervised:
-        text = demonstration(task, posed.sample, posed.context, think_opened, settings.thought_dropout, rng)
-    elif settings.inject_target and posed.sample.labelled:
-        text = target_completion(task, posed.sample, posed.context, think_opened)
-    else:
+    if not settings.supervised and not (settings.inject_target and sample.labelled):
         return None
-    return _given(text, posed.prompt, family)
+    think_opened = opens_thinking(family.chat_text(messages))
+    if settings.supervised:
+        return demonstration(task, sample, context, think_opened, settings.thought_dropout, rng)
+    return target_completion(task, sample, context, think_opened)
 
 
 def _given(text: str, prompt: EncodedPrompt, family: Family) -> Sampled:

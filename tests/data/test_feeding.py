@@ -3,6 +3,7 @@
 import pickle
 import threading
 from collections import Counter, defaultdict
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
@@ -170,6 +171,21 @@ def test_the_model_sees_what_a_prompt_hook_does_to_an_image(how, monkeypatch):
     (source,), _ = open_sources(config, Router({}))
     ((_, posed),) = sweep(source, range(1), load_family(config.model), config)
     assert [colour for _, colour in posed.prompt.pictures[0].getcolors()] == [(255, 0, 0)]
+
+
+def test_a_rows_hooks_run_together_also_where_prepare_is_set_on_the_instance(monkeypatch):
+    def start(self):
+        def prepare(sample, rng):
+            self.latest = sample.id
+            return replace(sample, images=[noise(56, 84)])
+
+        self.prepare = prepare
+
+    monkeypatch.setattr(Colour, "__init__", start)
+    monkeypatch.setattr(Colour, "target", lambda self, sample, context: self.latest)
+    groups = Trainer(make_config("algorithm.name=sft", "train.prompts_per_step=4")).step()
+    assert [group.completions[0].text for group in groups] == [group.sample.id for group in groups]
+    assert {group.context.frames[0].size for group in groups} == {(56, 84)}
 
 
 def rows_with(bad, good):

@@ -41,18 +41,21 @@ def test_the_gradient_is_exact_with_every_layer_on_onednn(family, monkeypatch):
     assert worst_error(gradients(policy.model), expected) < 1e-4
 
 
-def test_an_mlp_of_odd_width_is_padded_and_gives_the_stock_gradient():
+def test_an_mlp_of_odd_width_is_padded_where_it_needs_no_gradient():
     architecture = load_family(make_config().model).architecture
     architecture.vision_config.intermediate_size = 107
     torch.manual_seed(0)
     stock = transformers.AutoModelForImageTextToText.from_config(architecture)
     padded = copy.deepcopy(stock)
     pad_odd_mlps(padded)
-    policy, widths = make_policy(make_config()), []
+    policy, widths, logprobs = make_policy(make_config()), [], []
+    padded.model.visual.blocks[0].mlp.up_proj.register_forward_hook(lambda *io: widths.append(io[2].shape[1]))
     for model in stock, padded:
-        model.model.visual.blocks[0].mlp.up_proj.register_forward_hook(lambda *io: widths.append(io[2].shape[1]))
         stock_logprobs(model, policy, encode(policy.family, "image"), [5, 6, 7]).sum().backward()
+        with torch.no_grad():
+            logprobs.append(stock_logprobs(model, policy, encode(policy.family, "image"), [5, 6, 7]))
     assert widths == [107, 128]
+    torch.testing.assert_close(*logprobs)
     assert worst_error(gradients(padded), gradients(stock)) < 1e-4
 
 

@@ -42,6 +42,7 @@ def test_attention_matches_float64(name):
     assert attention_error(VARLEN[name], CUDA, torch.bfloat16, [32, 64, 72, 80, 128]) < TOLERANCE[torch.bfloat16]
 
 
+@pytest.mark.xdist_group("float64 logits")  # 20 GB of them, so never in several workers at once
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 2e-5), (torch.bfloat16, 1e-2)])
 @pytest.mark.parametrize("case", [*CASES, (2500, 64, 151_936, None, 1, 0.8)], ids=str)
 @pytest.mark.parametrize("kernel", ["Triton", "chunked torch"])

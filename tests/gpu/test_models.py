@@ -26,6 +26,7 @@ from stock import (
     stock_logprobs,
     stock_models,
     stock_step,
+    transformers_version,
 )
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
@@ -76,6 +77,9 @@ def test_recorded_decoding_draws_what_the_plain_loop_does(capsys):
 
 @pytest.mark.parametrize("family", ["qwen2.5-vl", "qwen3-vl", "smolvlm"])
 def test_a_training_pass_never_waits_for_the_gpu(family, monkeypatch):
+    if family == "smolvlm" and transformers_version() < (5, 27):
+        pytest.skip("this transformers' own SmolVLM encoder indexes with a mask, which waits")
+
     def strictly(*arguments):
         torch.cuda.set_sync_debug_mode("error")
         try:

@@ -39,6 +39,7 @@ def test_every_part_runs_and_is_reported(tmp_path):
     for name in "perception", "boxes", "reasoning", "small_card", "coco":
         result = outcomes[name]["result"]
         assert len(result["kernels"]) == 10 and 0 < result["floor/step"] < result["step"] and result["estimate"] > 0
+    assert set(outcomes["tests"]["result"].values()) == {"SKIPPED"}
     trl = outcomes["trl_perception"]["result"]
     assert len(trl["settings"]) == 2 and trl["prompt"] == outcomes["perception"]["result"]["prompt"]
 
@@ -53,7 +54,7 @@ def test_a_part_that_fails_or_hangs_costs_only_itself(tmp_path):
     }
     stages, outcomes = [{"failing": 9, "loss": 1}, {"padding": 9}, {"slow": 60}, {"late": 9}], {}
     start = time.monotonic()
-    run_stages(stages, lambda name: ["sh", "-c", programs[name]], tmp_path, 3, outcomes.__setitem__)
+    run_stages(stages, lambda name: ["sh", "-c", f"read _; {programs[name]}"], tmp_path, 3, outcomes.__setitem__)
     assert time.monotonic() - start < 30
     worker = int(Path("worker").read_text())
     assert not psutil.pid_exists(worker) or psutil.Process(worker).status() == psutil.STATUS_ZOMBIE
