@@ -24,11 +24,11 @@ from mmrl import Video
 from mmrl.cli.data import write_recipe
 from mmrl.config.loading import load_config
 from mmrl.config.model import VideoConfig
+from mmrl.core.video import decode_clip
 from mmrl.data.bad_rows import BadRows
 from mmrl.data.mixture import Mixture
 from mmrl.data.routing import Router
 from mmrl.data.source import open_sources
-from mmrl.data.video import decode_clip
 
 
 def make_jsonl(rows: int) -> None:

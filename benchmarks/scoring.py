@@ -11,7 +11,7 @@ from pathlib import Path
 from random import Random
 
 from mmrl import Completion, Context, Frame, Group, Sample
-from mmrl.registry import TASKS
+from mmrl.core.registry import TASKS
 from mmrl.scoring.scorer import Scorer
 from mmrl.testing import score
 

@@ -6,20 +6,20 @@ The names in `__all__` are the public API. Importing this package does not impor
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from mmrl.callback import Callback
 from mmrl.config.loading import load_config
 from mmrl.config.schema import Config
+from mmrl.core.callback import Callback
+from mmrl.core.errors import UserError
+from mmrl.core.frame import Frame
+from mmrl.core.group import Completion, Context, Group, Score
+from mmrl.core.registry import register_recipe, register_task
+from mmrl.core.sample import LeftOut, Message, Sample, Video
+from mmrl.core.task import Task
 from mmrl.data.files import Row, read_rows, read_text
-from mmrl.errors import UserError
-from mmrl.frame import Frame
-from mmrl.group import Completion, Context, Group, Score
-from mmrl.registry import register_recipe, register_task
-from mmrl.sample import LeftOut, Message, Sample, Video
-from mmrl.task import Task
 
 if TYPE_CHECKING:
-    from mmrl.training.evaluation import evaluate
-    from mmrl.training.trainer import Trainer, train
+    from mmrl.evaluation import evaluate
+    from mmrl.trainer import Trainer, train
 
 __all__ = [
     "Callback",
@@ -45,10 +45,10 @@ __all__ = [
     "register_task",
     "train",
 ]
-_NEED_TORCH = {"Trainer": "trainer", "train": "trainer", "evaluate": "evaluation"}
+_NEED_TORCH = {"Trainer": "mmrl.trainer", "train": "mmrl.trainer", "evaluate": "mmrl.evaluation"}
 
 
 def __getattr__(name: str) -> Any:
     if name in _NEED_TORCH:
-        return getattr(import_module(f"mmrl.training.{_NEED_TORCH[name]}"), name)
+        return getattr(import_module(_NEED_TORCH[name]), name)
     raise AttributeError(f"module 'mmrl' has no attribute {name!r}")

@@ -6,13 +6,13 @@ from random import Random
 from typing import Any
 
 from mmrl.config.validation import validate
+from mmrl.core.frame import Frame
+from mmrl.core.group import Completion, Context, Group
+from mmrl.core.registry import TASKS
+from mmrl.core.sample import Sample
+from mmrl.core.task import Task
 from mmrl.data.images import load_image
-from mmrl.frame import Frame
-from mmrl.group import Completion, Context, Group
-from mmrl.registry import TASKS
-from mmrl.sample import Sample
 from mmrl.scoring.scorer import Scorer
-from mmrl.task import Task
 from mmrl_rewards import check_verifier, extract_answer
 
 __all__ = ["check_task", "score"]

@@ -6,7 +6,7 @@ import time
 
 from helpers import Colour
 from mmrl import register_task
-from mmrl.training import checkpoints
+from mmrl.run import checkpoints
 
 
 @register_task("colour")

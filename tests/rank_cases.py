@@ -11,10 +11,10 @@ import mmrl
 from helpers import make_config, read_jsonl, write_rows
 from mmrl.data.routing import Router
 from mmrl.distributed.cluster import join
+from mmrl.learner.learner import Learner
 from mmrl.models.loading import load_family
-from mmrl.training.actor import Actor
-from mmrl.training.checkpoints import Checkpoint
-from mmrl.training.learner import Learner
+from mmrl.rollout.actor import Actor
+from mmrl.run.checkpoints import Checkpoint
 from processes import TESTS
 from stock import FLAT_GROUP, encode, make_policy, mixed_group, nudge, stock_step, worst_error
 
@@ -167,7 +167,7 @@ class Ranked(mmrl.Task):
 def _ranked_config(*questions):
     rows = [{"task": "ranked", "question": each, **({} if each else {"images": ["no.png"]})} for each in questions]
     cluster = join(120)
-    cluster.share(cluster.leads and write_rows("rows.jsonl", rows))
+    cluster.broadcast(cluster.is_main and write_rows("rows.jsonl", rows))
     return make_config("data.train=rows.jsonl", "train.prompts_per_step=3", "train.steps=3")
 
 
@@ -195,7 +195,7 @@ def own_json():
     settings = {"zero_optimization": {"stage": 3, "reduce_bucket_size": 999, "sub_group_size": "auto"}}
     settings |= {"train_batch_size": "auto", "bf16": {"enabled": "auto"}, "optimizer": {"params": {"lr": "auto"}}}
     cluster = join(120)
-    cluster.share(cluster.leads and Path("ds.json").write_text(json.dumps(settings)))
+    cluster.broadcast(cluster.is_main and Path("ds.json").write_text(json.dumps(settings)))
     trainer = mmrl.train(run_config("auto", "distributed.deepspeed=ds.json", "train.steps=1"))
     engine = trainer._actor.policy.sharding.engine
     held = sum(weight.ds_tensor.numel() for weight in trainer._actor.policy.trainable().values())

@@ -8,14 +8,14 @@ import torch
 
 from helpers import make_config, noise
 from mmrl import Message
-from mmrl.data.video import Clip
+from mmrl.core.video import Clip
 from mmrl.distributed.cluster import Cluster
 from mmrl.inference.sampling import Sampled, Sampling
+from mmrl.learner.gradient import GradientPass
+from mmrl.learner.packing import Rollout
 from mmrl.models.loading import load_family, load_weights
 from mmrl.models.policy import Policy
 from mmrl.models.trainable import choose_trainable
-from mmrl.training.gradient import GradientPass
-from mmrl.training.packing import Rollout
 from mmrl_kernels.reference import relative_error
 
 

@@ -5,13 +5,13 @@ from pathlib import Path
 
 from helpers import write_rows
 from mmrl import Completion, Context, Group, Sample, Task
-from mmrl.reporting.exhibits import exhibit
+from mmrl.run.gallery_items import gallery_item
 
 
 def shown(source="a", text="3", reward=1.0, images=(), **fields):
     completion = Completion(text, reward=reward, parsed=True, parts={text[:60]: 1.0})
     sample = Sample(source=source, task=source, id=text[:60], images=images, answer=text)
-    return exhibit(Group(sample, Context(None), [completion], text), Task()).model_dump() | fields
+    return gallery_item(Group(sample, Context(None), [completion], text), Task()).model_dump() | fields
 
 
 def step(number, sources=("a",), reward=0.5, parts=("iou",)):

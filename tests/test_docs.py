@@ -20,7 +20,7 @@ from mmrl.config import algorithm
 from mmrl.config.data import CurriculumConfig
 from mmrl.config.loading import load_config, shipped_configs
 from mmrl.config.yaml_text import parse_yaml
-from mmrl.registry import RECIPES, TASKS
+from mmrl.core.registry import RECIPES, TASKS
 
 ROOT = Path(__file__).parent.parent
 FILES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]

@@ -11,12 +11,12 @@ import mmrl
 from helpers import make_config, noise, run_cli
 from mmrl.distributed.cluster import join, require_process_group
 from mmrl.inference.sampling import finish
+from mmrl.inference.vllm.colocated import ColocatedSampler
+from mmrl.inference.vllm.engine import VllmEngine
+from mmrl.inference.vllm.requests import Rules, make_requests
+from mmrl.learner.packing import Rollout
 from mmrl.models.adapters import plain_weights
 from mmrl.models.loading import load_family
-from mmrl.rollout.colocated import ColocatedRollout
-from mmrl.rollout.requests import Rules, make_requests
-from mmrl.rollout.vllm_engine import VllmEngine
-from mmrl.training.packing import Rollout
 from stock import MEDIA, accumulate_gradient, clip, encode, make_policy, model_with_merges, nudge, sampling
 
 HELD_OUT = "data.eval=[{recipe: {name: colours, seed: 1}}]"
@@ -68,7 +68,7 @@ def check_parity(gaps, bound=1e-3):
 @cache
 def _engine(*overrides):
     config = make_config(*LIMITS, *overrides)
-    return ColocatedRollout(make_policy(config), config, join(300))
+    return ColocatedSampler(make_policy(config), config, join(300))
 
 
 def _colocated(model, *overrides):

@@ -6,8 +6,8 @@ from random import Random
 from statistics import fmean, quantiles
 
 from mmrl import Completion
-from mmrl.registry import TASKS
-from mmrl.reporting.metrics import split
+from mmrl.core.registry import TASKS
+from mmrl.scoring.metrics import split
 from mmrl.scoring.scorer import Scorer
 
 RESAMPLES = 1000

@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from mmrl.inference.native.sampler import NativeSampler
+from mmrl.learner import gradient, passes
+from mmrl.learner.packing import Piece
 from mmrl.models import policy
-from mmrl.training import gradient, passes
-from mmrl.training.packing import Piece
 from mmrl_kernels import linear, reference
 from mmrl_kernels.fused_head import HeadOutput
 from with_mmrl import mmrl_steps

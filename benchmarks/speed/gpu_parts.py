@@ -168,7 +168,7 @@ def main(name, scratch, coco, mode):
         draft.write_text(json.dumps(result))
         draft.replace(draft.with_suffix(".json"))
 
-    for module in _IMPORTS.get(name, ["with_mmrl", "mmrl.training.trainer"]):
+    for module in _IMPORTS.get(name, ["with_mmrl", "mmrl.trainer"]):
         importlib.import_module(module)
     sys.stdin.read()
     publish(getattr(Parts(scratch, coco, mode == "rehearse", publish), name)())

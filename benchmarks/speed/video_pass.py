@@ -9,13 +9,13 @@ from measure import peak_bytes, timed
 from mmrl import Message
 from mmrl.algorithms.losses import kl_estimate
 from mmrl.config.loading import load_config
-from mmrl.data.video import Clip
+from mmrl.core.video import Clip
 from mmrl.distributed.cluster import Cluster
 from mmrl.inference.sampling import Sampled
+from mmrl.learner.gradient import GradientPass
+from mmrl.learner.packing import Rollout
 from mmrl.models.loading import load_family, load_weights, pick_device, pick_dtype
 from mmrl.models.policy import Policy
-from mmrl.training.gradient import GradientPass
-from mmrl.training.packing import Rollout
 from with_mmrl import settings
 from works import QUESTION, picture
 

@@ -8,7 +8,7 @@ import mmrl
 from floors import step_floors
 from measure import PhaseClock, device_rates, now, slowest_kernels, summary
 from mmrl.inference.native import scheduler
-from mmrl.training.memory_estimate import estimate_memory
+from mmrl.learner.memory_estimate import estimate_memory
 from works import QUESTION, picture
 
 

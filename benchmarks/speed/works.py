@@ -111,9 +111,9 @@ def _save_random_qwen(text, tower, folder):
     import torch
     import transformers
 
+    from mmrl.models.families.qwen2_vl import CONTROL_TOKENS, tiny_processor, tiny_settings
+    from mmrl.models.families.tiny import tiny_tokenizer
     from mmrl.models.loading import pick_device, pick_dtype
-    from mmrl.models.qwen2_vl import CONTROL_TOKENS, tiny_processor, tiny_settings
-    from mmrl.models.tiny import tiny_tokenizer
 
     # The tokenizer fills the whole vocabulary, so that both trainers sample from all of it.
     numbers = text["vocab_size"] - 256 - len(CONTROL_TOKENS)

@@ -1,1 +1,1 @@
-"""Advantages and losses."""
+"""Advantages and losses, and in `methods/` the optional methods that change a step."""

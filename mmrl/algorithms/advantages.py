@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from statistics import fmean, stdev, variance
 
 from mmrl.config.algorithm import AlgorithmConfig
-from mmrl.group import Group
+from mmrl.core.group import Group
 
 Rewards = Sequence[Sequence[float]]  # one list for each of the step's groups
 TEMPORAL_BONUS = "temporal_bonus"  # the name of a completion's part

@@ -7,7 +7,7 @@ from statistics import fmean
 
 from mmrl.algorithms.advantages import mean_accuracy
 from mmrl.config.data import DataConfig
-from mmrl.group import Group
+from mmrl.core.group import Group
 
 Signals = Sequence[float | None]  # each source's running mean; None until it has been drawn
 

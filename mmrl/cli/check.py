@@ -9,24 +9,24 @@ from PIL import Image
 
 from mmrl.config.schema import Config
 from mmrl.config.stages import stages_of
+from mmrl.core.console import printable
+from mmrl.core.errors import UserError, install_command, is_installed
+from mmrl.core.group import Completion, Group
+from mmrl.core.sample import media_of
+from mmrl.core.task import makes_problems
 from mmrl.data.holdout import content_digest
 from mmrl.data.routing import Router
 from mmrl.data.source import Source, open_sources
 from mmrl.distributed.launch import process_count
-from mmrl.distributed.zero_settings import deepspeed_settings, zero_stage
-from mmrl.errors import UserError, install_command, is_installed
-from mmrl.group import Completion, Group
+from mmrl.inference.backends import pick_backend
+from mmrl.learner.memory_estimate import estimate_memory
+from mmrl.learner.zero_settings import deepspeed_settings, zero_stage
 from mmrl.models.family import SharingFamily
 from mmrl.models.loading import load_family
-from mmrl.reporting.console import printable
 from mmrl.reporting.contact_sheet import card, save_sheet
-from mmrl.rollout.backends import pick_backend
-from mmrl.sample import media_of
+from mmrl.rollout.loader import sweep
+from mmrl.rollout.prompts import Posed, prompt_limit
 from mmrl.scoring.scorer import Scorer
-from mmrl.task import makes_problems
-from mmrl.training.feed import sweep
-from mmrl.training.memory_estimate import estimate_memory
-from mmrl.training.posing import Posed, prompt_limit
 from mmrl_rewards import extract_answer
 
 _CARDS_PER_SOURCE = 8

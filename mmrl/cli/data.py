@@ -10,13 +10,13 @@ from typing import Any
 from mmrl.config.data import RecipeConfig
 from mmrl.config.loading import apply_override, check_tasks, resolve_recipe
 from mmrl.config.schema import as_plugin
+from mmrl.core.console import notice
+from mmrl.core.errors import UserError
+from mmrl.core.sample import Sample, media_of
 from mmrl.data.holdout import held_out
 from mmrl.data.recipes import run_recipe
 from mmrl.data.spool import Spool
 from mmrl.data.writing import check_destination, write_samples
-from mmrl.errors import UserError
-from mmrl.reporting.console import notice
-from mmrl.sample import Sample, media_of
 
 
 def write_recipe(

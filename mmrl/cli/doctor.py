@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 import torch
 
+from mmrl.core.errors import install_command, is_installed
 from mmrl.distributed.launch import process_count
-from mmrl.errors import install_command, is_installed
 from mmrl.models.loading import pick_device, pick_dtype
 from mmrl_kernels.selection import select_kernels
 

@@ -9,15 +9,15 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 
-from mmrl.errors import UserError
+from mmrl.core.console import printable
+from mmrl.core.errors import UserError
 from mmrl.models.adapters import merged
 from mmrl.models.family import Family
 from mmrl.models.loading import load_adapter, load_base, load_family, load_weights
 from mmrl.models.trainable import choose_trainable
-from mmrl.reporting.console import printable
 from mmrl.reporting.model_card import MARK, model_card
-from mmrl.reporting.run_folder import ranked_steps, read_metrics
-from mmrl.training.checkpoints import Checkpoint, complete
+from mmrl.run.checkpoints import Checkpoint, complete
+from mmrl.run.folder import ranked_steps, read_metrics
 
 
 def export_run(run: Path, output: Path, step: str, as_adapter: bool, dtype: str | None, force: bool) -> None:

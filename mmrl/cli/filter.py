@@ -7,16 +7,16 @@ from statistics import fmean
 
 from mmrl.config.algorithm import AlgorithmConfig
 from mmrl.config.schema import Config
+from mmrl.core.errors import UserError
+from mmrl.core.group import is_right
+from mmrl.core.sample import Sample
 from mmrl.data.bad_rows import BadRows
 from mmrl.data.routing import Router
 from mmrl.data.source import open_sources
 from mmrl.data.spool import Spool
 from mmrl.data.writing import check_destination, write_samples
 from mmrl.distributed.cluster import Cluster
-from mmrl.errors import UserError
-from mmrl.group import is_right
-from mmrl.sample import Sample
-from mmrl.training.evaluation import current_actor, predictions
+from mmrl.evaluation import current_actor, predictions
 
 
 def filter_rows(

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from mmrl.config.json_schema import json_schema
 from mmrl.config.loading import shipped_configs
-from mmrl.errors import UserError, suggestion
+from mmrl.core.errors import UserError, suggestion
 
 _SCHEMA = "mmrl.schema.json"
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from mmrl.config.algorithm import PRESETS
 from mmrl.config.loading import shipped_configs
-from mmrl.config.validation import Section
-from mmrl.registry import RECIPES, TASKS, Registry
+from mmrl.core.registry import RECIPES, TASKS, Registry
+from mmrl.core.section import Section
 
 
 def listing(kind: str) -> str:

@@ -16,10 +16,11 @@ import typer
 from mmrl.config.loading import load_config
 from mmrl.config.schema import Config
 from mmrl.config.stages import stages_of
-from mmrl.distributed.environment import is_loopback, placement
+from mmrl.core.console import notice, printable
+from mmrl.core.errors import Interrupted, UserError, exit_status
+from mmrl.core.hosts import is_loopback
+from mmrl.distributed.environment import placement
 from mmrl.distributed.launch import spread
-from mmrl.errors import Interrupted, UserError, exit_status
-from mmrl.reporting.console import notice, printable
 
 app = typer.Typer(
     help="Reinforcement learning on verifiable rewards for vision-language models.",
@@ -51,7 +52,7 @@ def train(config: ConfigArgument, overrides: Overrides = None) -> None:
     """Train a model, on every GPU of this machine. Run it again to resume."""
     settings = load_config(config, overrides or [])
     with _on_every_gpu(settings):
-        from mmrl.training.trainer import train
+        from mmrl.trainer import train
 
         train(settings)
 
@@ -67,9 +68,9 @@ def evaluate(
     """Evaluate the run's latest checkpoint, or the model itself if there is none."""
     settings = load_config(config, overrides or [])
     with _on_every_gpu(settings):
-        from mmrl.reporting.evaluation_metrics import as_table
-        from mmrl.reporting.run_folder import finite
-        from mmrl.training.evaluation import evaluate
+        from mmrl.evaluation import evaluate
+        from mmrl.run.folder import finite
+        from mmrl.scoring.evaluation_metrics import as_table
 
         with redirect_stdout(sys.stderr):  # whatever a plugin prints must not spoil the result
             metrics = evaluate(settings, pass_at or [], samples)
@@ -89,7 +90,7 @@ def serve(
     settings = load_config(config, overrides or [])
     spread(processes, loopback=is_loopback(host))
     from mmrl.distributed.cluster import failing_together
-    from mmrl.rollout.server import Server
+    from mmrl.inference.vllm.server import Server
 
     with failing_together():
         Server(settings, host, urlsplit(settings.rollout.server.url).port or 0 if port is None else port).run()

@@ -6,8 +6,8 @@ import re
 from pathlib import Path
 from string import Template
 
-from mmrl.errors import UserError
-from mmrl.registry import TASKS
+from mmrl.core.errors import UserError
+from mmrl.core.registry import TASKS
 
 
 def write_task(name: str) -> list[Path]:

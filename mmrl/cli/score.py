@@ -14,13 +14,13 @@ from mmrl.config.loading import check_tasks, read_values
 from mmrl.config.schema import Config
 from mmrl.config.stages import stages_of
 from mmrl.config.validation import validate
+from mmrl.core.errors import UserError, located
+from mmrl.core.frame import Frame
+from mmrl.core.group import Completion, Context, Group
+from mmrl.core.rows import ALIASES, row_to_sample
 from mmrl.data.files import read_rows
 from mmrl.data.images import open_image
 from mmrl.data.routing import Router
-from mmrl.data.rows import ALIASES, row_to_sample
-from mmrl.errors import UserError, located
-from mmrl.frame import Frame
-from mmrl.group import Completion, Context, Group
 from mmrl.scoring.scorer import Scorer
 
 _ROWS_AT_ONCE = 64  # asynchronous verifiers overlap within these

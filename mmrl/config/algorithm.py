@@ -5,7 +5,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
-from mmrl.config.validation import SWITCH, ConfigSection, Section
+from mmrl.config.validation import SWITCH, ConfigSection
+from mmrl.core.section import Section
 
 Share = Annotated[float, Field(ge=0, le=1)]
 PositiveShare = Annotated[float, Field(gt=0, le=1)]

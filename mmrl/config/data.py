@@ -16,7 +16,7 @@ from pydantic import (
 )
 
 from mmrl.config.validation import SWITCH, AnchoredPath, ConfigSection
-from mmrl.errors import require
+from mmrl.core.errors import require
 
 
 class RecipeConfig(ConfigSection):

@@ -9,8 +9,8 @@ from pydantic import BaseModel, PydanticUserError
 from mmrl.config.loading import recipe_settings
 from mmrl.config.schema import STAGE_KEYS, Config
 from mmrl.config.validation import SWITCH, ConfigSection
-from mmrl.registry import RECIPES, TASKS, Registry
-from mmrl.reporting.console import notice
+from mmrl.core.console import notice
+from mmrl.core.registry import RECIPES, TASKS, Registry
 
 Schema = dict[str, Any]
 _NULL, _TEXT = {"type": "null"}, {"type": "string"}

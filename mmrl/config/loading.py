@@ -15,10 +15,11 @@ from mmrl.config.algorithm import without_preset
 from mmrl.config.data import DataConfig, RecipeConfig
 from mmrl.config.schema import STAGE_KEYS, Config, StageConfig
 from mmrl.config.stages import stages_of
-from mmrl.config.validation import AnchoredPath, Section, anchored, validate, validate_given
+from mmrl.config.validation import AnchoredPath, anchored, validate, validate_given
 from mmrl.config.yaml_text import parse_yaml
-from mmrl.errors import UserError, located, suggestion
-from mmrl.registry import RECIPES, TASKS, Recipe, load_plugin
+from mmrl.core.errors import UserError, located, suggestion
+from mmrl.core.registry import RECIPES, TASKS, Recipe, load_plugin
+from mmrl.core.section import Section
 
 ConfigLike = str | os.PathLike[str] | Mapping[str, Any] | Config
 

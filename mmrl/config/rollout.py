@@ -13,7 +13,7 @@ from pydantic import (
 )
 
 from mmrl.config.validation import ConfigSection
-from mmrl.distributed.environment import is_loopback
+from mmrl.core.hosts import is_loopback
 
 _WHOLE_DISTRIBUTION = "mmrl samples from the distribution that it trains, uncut; lower `temperature` instead"
 

@@ -2,14 +2,14 @@
 
 import os
 import reprlib
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, TypeVar
+from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
-from pydantic_core import ErrorDetails, PydanticCustomError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
+from pydantic_core import ErrorDetails
 
-from mmrl.errors import UserError, suggestion
+from mmrl.core.errors import UserError
+from mmrl.core.section import Section
 
 _Model = TypeVar("_Model", bound=BaseModel)
 
@@ -29,22 +29,6 @@ def anchored(path: Any) -> Any:
 
 AnchoredPath = Annotated[Path, BeforeValidator(anchored)]
 SWITCH = BeforeValidator(lambda given: {} if given is True else None if given is False else given)
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, protected_namespaces=())
-
-    _advice: ClassVar[Mapping[str, str]] = {}  # for keys that users bring from other trainers
-
-    @model_validator(mode="before")
-    @classmethod
-    def _refuse_unknown_keys(cls, values: Any) -> Any:
-        if isinstance(values, Mapping) and cls.model_config["extra"] == "forbid":
-            for key in values:
-                if key not in cls.model_fields:
-                    advice = cls._advice.get(key) or suggestion(str(key), cls.model_fields)
-                    raise PydanticCustomError("unknown_key", "unknown key; {advice}", {"key": key, "advice": advice})
-        return values
 
 
 class ConfigSection(Section):

@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 
 from mmrl.config.validation import FileText
-from mmrl.errors import UserError
+from mmrl.core.errors import UserError
 
 _MOST_VALUES = 100_000
 _NUMBER_TAGS = "tag:yaml.org,2002:int", "tag:yaml.org,2002:float"

@@ -3,9 +3,9 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
+from mmrl.core.console import notice
+from mmrl.core.errors import UserError
 from mmrl.data.source import Source
-from mmrl.errors import UserError
-from mmrl.reporting.console import notice
 
 _FIRST_LOOK = 200  # rows of each source; also the fewest over which a share is judged
 

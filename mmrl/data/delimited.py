@@ -9,15 +9,12 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from mmrl.errors import UserError
+from mmrl.core.errors import UserError
+from mmrl.core.rows import AmbiguousNumber
 
 _DELIMITERS = ",;\t|"
 _LINES_BEFORE_THE_HEADER = 20
 csv.field_size_limit(max(csv.field_size_limit(), 64 << 20))
-
-
-class AmbiguousNumber(str):
-    """A cell such as `1,234` in a file whose semicolons suggest that commas are decimal points."""
 
 
 def read_delimited(text: str, path: Path, columns: Collection[str]) -> Iterator[tuple[int, dict[str, Any], str | None]]:

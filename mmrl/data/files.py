@@ -9,8 +9,8 @@ from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from mmrl.core.errors import UserError, suggestion
 from mmrl.data.delimited import read_delimited
-from mmrl.errors import UserError, suggestion
 
 LARGEST_ROW = 64 << 20  # bytes of text
 DEEPEST_ROW = 64

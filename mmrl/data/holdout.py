@@ -7,8 +7,8 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from mmrl.errors import UserError
-from mmrl.sample import Sample, media_of
+from mmrl.core.errors import UserError
+from mmrl.core.sample import Sample, media_of
 
 _PIECE = 4096
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-from mmrl.errors import UserError
+from mmrl.core.errors import UserError
 
 ImageSource = Path | str | bytes | Image.Image
 # Not all that Pillow reads: for EPS, say, it would run a PostScript interpreter.

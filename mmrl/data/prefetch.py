@@ -11,14 +11,14 @@ from typing import Protocol
 from PIL import Image
 
 from mmrl.config.schema import Config
+from mmrl.core.errors import UserError, located
+from mmrl.core.frame import Frame
+from mmrl.core.task import makes_problems
+from mmrl.core.video import Clip, ResizedMedia
 from mmrl.data.clips import read_clip
 from mmrl.data.images import LazyImage, load_image
 from mmrl.data.routing import Problem
 from mmrl.data.source import Source
-from mmrl.data.video import Clip, ResizedMedia
-from mmrl.errors import UserError, located
-from mmrl.frame import Frame
-from mmrl.task import makes_problems
 
 RowKey = tuple[Source, int]
 

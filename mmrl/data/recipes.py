@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from mmrl.config.data import RecipeConfig
-from mmrl.errors import UserError
-from mmrl.registry import RECIPES
-from mmrl.reporting.console import notice
-from mmrl.sample import LeftOut, Sample
+from mmrl.core.console import notice
+from mmrl.core.errors import UserError
+from mmrl.core.registry import RECIPES
+from mmrl.core.sample import LeftOut, Sample
 
 
 def run_recipe(recipe: RecipeConfig, name: str) -> Iterator[Sample | UserError]:

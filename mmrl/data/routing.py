@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from mmrl.config.validation import validate
-from mmrl.errors import UserError
-from mmrl.group import Context
-from mmrl.registry import TASKS
-from mmrl.sample import Sample
-from mmrl.task import Task, makes_problems
+from mmrl.core.errors import UserError
+from mmrl.core.group import Context
+from mmrl.core.registry import TASKS
+from mmrl.core.sample import Sample
+from mmrl.core.task import Task, makes_problems
 
 
 @dataclass(frozen=True)

@@ -10,14 +10,14 @@ from pathlib import Path
 from mmrl.config.algorithm import AlgorithmConfig
 from mmrl.config.data import SourceConfig
 from mmrl.config.schema import Config
+from mmrl.core.errors import UserError, located
+from mmrl.core.rows import ALIASES, row_to_sample
+from mmrl.core.sample import IMAGE_MARKER, VIDEO_MARKER, Sample, media_of
 from mmrl.data.files import JsonLines, Row, read_rows
 from mmrl.data.holdout import held_out
 from mmrl.data.recipes import run_recipe
 from mmrl.data.routing import Problem, Router
-from mmrl.data.rows import ALIASES, row_to_sample
 from mmrl.data.spool import Spool
-from mmrl.errors import UserError, located
-from mmrl.sample import IMAGE_MARKER, VIDEO_MARKER, Sample, media_of
 
 
 class Source:

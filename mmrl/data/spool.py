@@ -8,7 +8,7 @@ from array import array
 from collections.abc import Iterator
 from typing import Generic, TypeVar
 
-from mmrl.errors import UserError
+from mmrl.core.errors import UserError
 
 _Item = TypeVar("_Item")
 

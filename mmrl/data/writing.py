@@ -12,10 +12,10 @@ from typing import Any
 
 from PIL import Image
 
-from mmrl.data.rows import sample_to_row
+from mmrl.core.errors import UserError
+from mmrl.core.rows import sample_to_row
+from mmrl.core.sample import Sample
 from mmrl.data.spool import Spool
-from mmrl.errors import UserError
-from mmrl.sample import Sample
 
 _SIGNATURES = {b"\x89PNG": ".png", b"\xff\xd8": ".jpg", b"ftyp": ".mp4"}
 

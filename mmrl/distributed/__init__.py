@@ -1,1 +1,1 @@
-"""Several processes: starting them, keeping them in step, and sharding the model."""
+"""Starts the processes of a run, and carries the messages between them."""

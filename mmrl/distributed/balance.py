@@ -19,9 +19,9 @@ def balanced(cluster: Cluster, items: Sequence[_Item], cost: Callable[[_Item], i
     if cluster.size == 1:
         return list(items)
     kept, received = dict(enumerate(items)), []
-    for move in plan(cluster.gather(list(map(cost, items)))):
+    for move in plan(cluster.all_gather(list(map(cost, items)))):
         leaving = kept.pop(move.number) if move.source == cluster.rank else None
-        if (arrived := cluster.hand_over(leaving, move.source, move.destination)) is not None:
+        if (arrived := cluster.send(leaving, move.source, move.destination)) is not None:
             received.append(arrived)
     return [*kept.values(), *received]
 

@@ -11,15 +11,15 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from mmrl.core import console
+from mmrl.core.errors import UserError
 from mmrl.distributed.environment import STORE_FILE, keep_to_loopback, placement
 from mmrl.distributed.watchdog import Watchdog
-from mmrl.errors import UserError
-from mmrl.reporting import console
 
 _Item = TypeVar("_Item")
 
 
-class Agreed(UserError):
+class SyncedError(UserError):
     """Raised on every rank at the same point."""
 
 
@@ -32,11 +32,11 @@ class Cluster:
     group: Any = None
 
     @property
-    def leads(self) -> bool:
+    def is_main(self) -> bool:
         """Whether this is the process that writes the logs."""
         return self.rank == 0
 
-    def gather(self, own: _Item) -> list[_Item]:
+    def all_gather(self, own: _Item) -> list[_Item]:
         """Every rank's item, on every rank."""
         items = [own] * self.size
         if self.size > 1:
@@ -45,24 +45,24 @@ class Cluster:
 
     def merge(self, own: Mapping[int, _Item]) -> dict[int, _Item]:
         """Every rank's entries, in the order of their keys."""
-        merged = {key: item for part in self.gather(own) for key, item in part.items()}
+        merged = {key: item for part in self.all_gather(own) for key, item in part.items()}
         return {key: own.get(key, merged[key]) for key in sorted(merged)}
 
-    def collect(self, own: _Item) -> list[_Item]:
+    def gather(self, own: _Item) -> list[_Item]:
         """Every rank's item on the leader, and none elsewhere."""
-        items = [own] * self.size if self.leads else []
+        items = [own] * self.size if self.is_main else []
         if self.size > 1:
             dist.gather_object(own, items or None, group=self.group, group_dst=0)
         return items
 
-    def share(self, leaders: _Item) -> _Item:
+    def broadcast(self, leaders: _Item) -> _Item:
         """The leader's item, on every rank."""
         box = [leaders]
         if self.size > 1:
             dist.broadcast_object_list(box, group=self.group, group_src=0)
         return box[0]
 
-    def hand_over(self, item: _Item | None, source: int, destination: int) -> _Item | None:
+    def send(self, item: _Item | None, source: int, destination: int) -> _Item | None:
         """The source's item on the destination, and None elsewhere."""
         box = [item]
         if self.rank == source:
@@ -73,16 +73,16 @@ class Cluster:
         return box[0]
 
     @contextmanager
-    def agreeing(self) -> Iterator[None]:
+    def sync_errors(self) -> Iterator[None]:
         """Raises one rank's UserError on all of them, so that they can save together. The body sends no messages."""
         try:
             yield
         except UserError as error:
             if self.size == 1:
                 raise
-            raise Agreed(next(filter(None, self.gather(str(error))))) from error
-        if first := next(filter(None, self.gather("")), ""):
-            raise Agreed(first)
+            raise SyncedError(next(filter(None, self.all_gather(str(error))))) from error
+        if first := next(filter(None, self.all_gather("")), ""):
+            raise SyncedError(first)
 
     def split(self, size: int) -> "Cluster":
         """This rank's team of `size` neighbours."""
@@ -116,7 +116,7 @@ def join(timeout: float) -> Cluster:
         store.set_timeout(patience)
         watchdog = Watchdog(store.clone(), place)
         sys.excepthook = lambda _kind, error, _trace: watchdog.abort(error)
-        console.leave_to_the_leader(place.rank != 0)
+        console.mute_unless_main(place.rank)
         if not dist.is_initialized():
             dist.init_process_group(_backend(), store=store, rank=place.rank, world_size=place.size, timeout=patience)
         _joined = Cluster(place.rank, place.size, dist.new_group(backend="gloo", timeout=patience)), watchdog

@@ -5,7 +5,7 @@ import sys
 from collections.abc import MutableMapping
 from dataclasses import dataclass
 
-from mmrl.errors import UserError
+from mmrl.core.errors import UserError
 
 STORE_FILE = "MMRL_STORE_FILE"  # where the processes that mmrl starts meet, so that no port is opened for it
 LAUNCHER = "MMRL_LAUNCHER_PID"
@@ -42,7 +42,3 @@ def keep_to_loopback(environment: MutableMapping[str, str]) -> None:
     for library in "GLOO", "NCCL":
         environment.setdefault(f"{library}_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     environment.setdefault("VLLM_HOST_IP", "127.0.0.1")
-
-
-def is_loopback(host: str) -> bool:
-    return host in ("localhost", "::1") or host.startswith("127.")

@@ -9,9 +9,9 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from mmrl.core.console import notice
+from mmrl.core.errors import UserError
 from mmrl.distributed.environment import LAUNCHER, STORE_FILE, is_launched, keep_to_loopback
-from mmrl.errors import UserError
-from mmrl.reporting.console import notice
 
 _SECONDS_TO_FOLLOW = 10  # for the other processes, after one has failed
 

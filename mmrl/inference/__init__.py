@@ -1,1 +1,1 @@
-"""Samplers: token ids in, token ids out."""
+"""Samplers, which take token ids and return token ids."""

@@ -1,1 +1,1 @@
-"""The gradient pass and what measures it."""
+"""Turns scored groups into an update: packing, the forward and backward pass, the optimiser and ZeRO."""

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from mmrl.config.schema import Config
-from mmrl.group import Group
+from mmrl.core.group import Group
 from mmrl.models.family import EncodedPrompt, SharingFamily
 from mmrl.models.flops import DecoderFlops
 from mmrl.models.policy import Policy

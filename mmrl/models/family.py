@@ -17,11 +17,11 @@ from torch import Tensor, nn
 from transformers.video_utils import VideoMetadata
 
 from mmrl.config.model import ModelConfig
-from mmrl.data.video import Clip, ResizedMedia
-from mmrl.errors import UserError
-from mmrl.frame import Frame
-from mmrl.models.pixels import AS_BYTES, Normalisation
-from mmrl.sample import IMAGE_MARKER, VIDEO_MARKER, Message
+from mmrl.core.errors import UserError
+from mmrl.core.frame import Frame
+from mmrl.core.pixels import AS_BYTES, Normalisation
+from mmrl.core.sample import IMAGE_MARKER, VIDEO_MARKER, Message
+from mmrl.core.video import Clip, ResizedMedia
 
 Size = tuple[int, int]  # width, height
 MARKERS = re.compile(f"({IMAGE_MARKER}|{VIDEO_MARKER})")

@@ -10,14 +10,14 @@ import torch
 import transformers
 
 from mmrl.config.model import ModelConfig
-from mmrl.errors import UserError, located, suggestion
+from mmrl.core.errors import UserError, located, suggestion
 from mmrl.models.adapters import adapter_base, merged
 from mmrl.models.decoder import has_plain_layers
+from mmrl.models.families.qwen2_5_vl import Qwen25VL
+from mmrl.models.families.qwen2_vl import Qwen2VL
+from mmrl.models.families.qwen3_vl import Qwen3VL
+from mmrl.models.families.smolvlm import SmolVLM, SmolVLM2
 from mmrl.models.family import Family, SharingFamily
-from mmrl.models.qwen2_5_vl import Qwen25VL
-from mmrl.models.qwen2_vl import Qwen2VL
-from mmrl.models.qwen3_vl import Qwen3VL
-from mmrl.models.smolvlm import SmolVLM, SmolVLM2
 
 FAMILIES: list[type[SharingFamily]] = [Qwen25VL, Qwen2VL, Qwen3VL, SmolVLM, SmolVLM2]
 _TINY = {f"tiny:{family.name}": family for family in FAMILIES}

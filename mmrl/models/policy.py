@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from mmrl.config.schema import Config
 from mmrl.config.stages import stages_of
+from mmrl.core.console import notice
 from mmrl.models.attention import install_encoder_attention
 from mmrl.models.decoder import Attend, MediaRows, attention_shape, run_decoder
 from mmrl.models.family import EncodedPrompt, Family, SharingFamily
@@ -18,7 +19,6 @@ from mmrl.models.loading import load_weights, pick_device, pick_dtype
 from mmrl.models.sharding import Sharding
 from mmrl.models.shortcuts import speed_up_layers
 from mmrl.models.trainable import choose_trainable, enable_checkpointing
-from mmrl.reporting.console import notice
 from mmrl_kernels.selection import Kernels, ModelShape, select_kernels
 from mmrl_kernels.softmax import BANNED, BANNED_EARLY
 from mmrl_kernels.transfer import upload

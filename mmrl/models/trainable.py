@@ -7,7 +7,7 @@ from torch import nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from mmrl.config.model import LoraConfig, ModelConfig
-from mmrl.errors import UserError, suggestion
+from mmrl.core.errors import UserError, suggestion
 
 
 def choose_trainable(model: Any, language_model: nn.Module, config: ModelConfig, seed: int) -> Any | None:

@@ -1,1 +1,1 @@
-"""Metrics, run folders and the terminal."""
+"""Shows a run to people: the report, the progress bar and the notebook views."""

@@ -9,7 +9,7 @@ import yaml
 from mmrl.config.schema import Config
 from mmrl.config.stages import stage_of_step, stages_of
 from mmrl.models.family import Family
-from mmrl.training.checkpoints import State
+from mmrl.run.checkpoints import State
 
 MARK = "Exported by mmrl"
 

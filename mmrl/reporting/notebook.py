@@ -7,15 +7,15 @@ from pathlib import Path
 from markupsafe import Markup
 from PIL.Image import Image
 
+from mmrl.core.frame import Frame
+from mmrl.core.group import Completion, Context, Group
+from mmrl.core.registry import TASKS
+from mmrl.core.sample import Sample
+from mmrl.core.task import Task, makes_problems
 from mmrl.data.images import load_image
-from mmrl.frame import Frame
-from mmrl.group import Completion, Context, Group
-from mmrl.registry import TASKS
-from mmrl.reporting.exhibits import Exhibit, exhibit
 from mmrl.reporting.html import render
 from mmrl.reporting.report import report_html
-from mmrl.sample import Sample
-from mmrl.task import Task, makes_problems
+from mmrl.run.gallery_items import GalleryItem, gallery_item
 from mmrl_rewards import extract_answer
 
 _CELL_BYTES = 7_000_000  # of which the plotting library takes 5
@@ -53,20 +53,20 @@ def sample_html(sample: Sample) -> str:
         context = Context(task.Options.model_validate(sample.verifier), frames=frames)
         label = [Completion("", answer=extract_answer(task.target(sample, context)))] if sample.labelled else []
     except Exception as error:
-        shown = exhibit(Group(sample, Context(None), [], question), Task())
+        shown = gallery_item(Group(sample, Context(None), [], question), Task())
         shown.fault = f"{type(error).__name__}: {error}"
     else:
-        shown = exhibit(Group(sample, context, label, question), task)
+        shown = gallery_item(Group(sample, context, label, question), task)
     return render("sample.html", sample=shown)
 
 
-def _exhibit(group: Group) -> Exhibit:
+def _exhibit(group: Group) -> GalleryItem:
     task, sample = _task(group.sample), group.sample
     if not all(isinstance(image, Image) for image in sample.images):  # an evaluation keeps only the row's own files
         if makes_problems(task):
-            return exhibit(replace(group, sample=replace(sample, images=[])), task)
+            return gallery_item(replace(group, sample=replace(sample, images=[])), task)
         group = replace(group, sample=replace(sample, images=list(map(load_image, sample.images))))
-    return exhibit(group, task)
+    return gallery_item(group, task)
 
 
 def _task(sample: Sample) -> Task:

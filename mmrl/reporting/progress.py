@@ -10,7 +10,7 @@ from typing import Any
 
 import rich.progress
 
-from mmrl.reporting.console import in_a_notebook, show_line
+from mmrl.core.console import in_a_notebook, show_line
 from mmrl.reporting.html import render
 
 

@@ -14,12 +14,12 @@ from typing import TypeVar
 
 from markupsafe import Markup
 
-from mmrl.errors import UserError
+from mmrl.core.errors import UserError
 from mmrl.reporting.curves import panels
-from mmrl.reporting.exhibits import Exhibit
 from mmrl.reporting.html import asset, render
-from mmrl.reporting.run_folder import replace_file
 from mmrl.reporting.stored_run import StoredRun
+from mmrl.run.folder import replace_file
+from mmrl.run.gallery_items import GalleryItem
 
 _Item = TypeVar("_Item")
 _MOST_BYTES = 19_000_000
@@ -82,8 +82,8 @@ def _named(folders: Sequence[Path]) -> dict[Path, str]:
 
 def _cards(run: StoredRun, is_named: bool) -> Iterator[_Card]:
     """Those that matter most come first, so that any number of them covers all sources and the whole run."""
-    training: list[Exhibit] = []
-    held_out: dict[tuple[int, str, str], list[Exhibit]] = defaultdict(list)
+    training: list[GalleryItem] = []
+    held_out: dict[tuple[int, str, str], list[GalleryItem]] = defaultdict(list)
     stage_ends = run.stage_ends
     for each in run.exhibits():
         if each.row is None:

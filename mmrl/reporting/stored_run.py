@@ -7,10 +7,10 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from mmrl.errors import UserError
-from mmrl.reporting.exhibits import Exhibit
-from mmrl.reporting.logs import damaged, is_number, read_log
-from mmrl.reporting.run_folder import GALLERY, METRICS
+from mmrl.core.errors import UserError
+from mmrl.run.folder import GALLERY, METRICS
+from mmrl.run.gallery_items import GalleryItem
+from mmrl.run.logs import damaged, is_number, read_log
 
 
 @dataclass(frozen=True)
@@ -32,11 +32,11 @@ class StoredRun:
         staged = (each for each in self.metrics if "stage" in each)
         return [int(one["step"]) for one, other in pairwise(staged) if one["stage"] != other["stage"]]
 
-    def exhibits(self) -> Iterator[Exhibit]:
+    def exhibits(self) -> Iterator[GalleryItem]:
         for place, record, _ in read_log(self.path / GALLERY):
             if record.get("version") != 1:
                 raise UserError(f"{place} has the format {record.get('version')!r}; upgrade mmrl to open it")
             try:
-                yield Exhibit.model_validate(record)
+                yield GalleryItem.model_validate(record)
             except ValidationError:
                 raise damaged(place) from None

@@ -1,1 +1,1 @@
-"""Sampling completions."""
+"""Turns rows into prompts, and collects each step's scored groups."""

@@ -1,1 +1,1 @@
-"""From samples to prompts, and from completions to rewards."""
+"""Turns completions into rewards, and sums rewards up as metrics."""

@@ -10,11 +10,11 @@ from dataclasses import replace
 from pickle import PicklingError
 from typing import Any
 
-from mmrl.errors import UserError
-from mmrl.group import Completion, Group, Score
-from mmrl.reporting.console import notice
-from mmrl.task import Task, timeout_for
-from mmrl.worker import Worker
+from mmrl.core.console import notice
+from mmrl.core.errors import UserError
+from mmrl.core.group import Completion, Group, Score
+from mmrl.core.task import Task, timeout_for
+from mmrl.core.worker import Worker
 from mmrl_rewards import extract_answer, has_thinking_format
 
 # A run stops when the verifier fails on most completions in this many of a task's latest groups.

@@ -9,7 +9,7 @@ import formulas
 from helpers import make_config
 from mmrl.algorithms.advantages import advantages
 from mmrl.inference.sampling import Sampled
-from mmrl.training.packing import Rollout
+from mmrl.learner.packing import Rollout
 from stock import accumulate_gradient, encode, gradients, make_policy, nudge, stock_models, worst_error
 
 REWARDS = [[1.0, 0.0, 0.3, 0.0], [0.5, 0.5, 0.5, 0.5], [0.0, 0.9, 1.0, 1.0]]

@@ -14,8 +14,8 @@ from mmrl.algorithms.losses import PolicyLoss, token_weights
 from mmrl.config.algorithm import AlgorithmConfig
 from mmrl.distributed.cluster import Cluster
 from mmrl.inference.sampling import Sampled
-from mmrl.training import gradient, passes
-from mmrl.training.packing import Rollout
+from mmrl.learner import gradient, passes
+from mmrl.learner.packing import Rollout
 from stock import (
     FLAT_GROUP,
     accumulate_gradient,

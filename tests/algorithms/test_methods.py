@@ -12,12 +12,12 @@ import mmrl
 from formulas import PRESETS
 from helpers import make_config, noise, read_jsonl, write_rows
 from mmrl import Completion, Context, Group, Sample, Task, Trainer, UserError, Video, register_recipe, register_task
-from mmrl.algorithms.lengths import shape_lengths
-from mmrl.algorithms.voting import score_by_vote
+from mmrl.algorithms.methods.length_shaping import shape_lengths
+from mmrl.algorithms.methods.voting import score_by_vote
 from mmrl.config.algorithm import AlgorithmConfig
 from mmrl.config.loading import load_config
-from mmrl.registry import TASKS
-from mmrl.reporting.health import Health
+from mmrl.core.registry import TASKS
+from mmrl.run.health import Health
 from mmrl.scoring.scorer import Scorer
 
 

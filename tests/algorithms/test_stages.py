@@ -11,10 +11,10 @@ import torch
 import mmrl
 from helpers import FAMILIES, make_config, noise, read_jsonl, run_cli, write_rows
 from mmrl import Context, Message, Sample, Task, Trainer, UserError, register_task
+from mmrl.algorithms.demonstration import demonstration
 from mmrl.config.loading import load_config, shipped_configs
 from mmrl.models.loading import load_family
-from mmrl.scoring.demonstration import demonstration
-from mmrl.training.checkpoints import complete
+from mmrl.run.checkpoints import complete
 from rank_cases import saved_weights, timeless
 from stock import gradients, stock_logprobs, stock_models, worst_error
 

@@ -21,7 +21,7 @@ from mmrl.data.routing import Router
 from mmrl.data.source import open_sources
 from mmrl.models.family import Family
 from mmrl.models.loading import load_family
-from mmrl.training.feed import sweep
+from mmrl.rollout.loader import sweep
 
 
 def test_a_mixture_keeps_its_shares_covers_each_source_and_resumes():

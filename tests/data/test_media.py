@@ -13,10 +13,10 @@ from PIL import Image, ImageDraw
 from helpers import make_config, noise
 from mmrl import UserError, Video
 from mmrl.config.model import VideoConfig
-from mmrl.data import video as decoder
+from mmrl.core import video as decoder
+from mmrl.core.video import decode_clip
 from mmrl.data.clips import read_clip
 from mmrl.data.images import load_image
-from mmrl.data.video import decode_clip
 
 
 def saved(image, kind, **options):

@@ -13,8 +13,8 @@ import torch
 import mmrl
 from helpers import Colour, make_config, read_jsonl, run_cli, write_rows
 from mmrl import Trainer, UserError, register_task
-from mmrl.errors import Interrupted
-from mmrl.training.checkpoints import Checkpoint, complete
+from mmrl.core.errors import Interrupted
+from mmrl.run.checkpoints import Checkpoint, complete
 from rank_cases import HELD_OUT, saved_weights, timeless
 from stock import worst_error
 
@@ -84,7 +84,7 @@ def test_what_a_killed_save_or_prune_left_is_replaced():
 
 def test_large_checkpoints_come_in_several_files(monkeypatch):
     mmrl.train(make_config("train.steps=3", "output=unbroken"))
-    monkeypatch.setattr("mmrl.training.checkpoints._FILE_BYTES", 500_000)
+    monkeypatch.setattr("mmrl.run.checkpoints._FILE_BYTES", 500_000)
     mmrl.train(make_config())
     assert len(list(Path("run/checkpoints").glob("*/weights-*"))) > 2
     mmrl.train(make_config("train.steps=3"))

@@ -9,7 +9,7 @@ import yaml
 
 from helpers import noise, read_jsonl, run_cli, settings, write_rows
 from mmrl.config.loading import load_config, shipped_configs
-from mmrl.registry import RECIPES
+from mmrl.core.registry import RECIPES
 from mmrl.reporting.progress import show_progress
 
 PLUGIN = """

@@ -13,10 +13,10 @@ from scipy import stats
 
 from helpers import noise, read_jsonl, run_cli, settings, write_rows
 from mmrl import Completion, Context, Group, Sample
-from mmrl.registry import TASKS
-from mmrl.reporting.evaluation_metrics import evaluation_metrics, pass_at_k_metrics
-from mmrl.reporting.intervals import jackknife_intervals, mean_interval
-from mmrl.reporting.metrics import training_metrics
+from mmrl.core.registry import TASKS
+from mmrl.scoring.evaluation_metrics import evaluation_metrics, pass_at_k_metrics
+from mmrl.scoring.intervals import jackknife_intervals, mean_interval
+from mmrl.scoring.metrics import training_metrics
 from mmrl.scoring.scorer import Scorer
 
 BUILT_IN = {name: TASKS.get(name)() for name in ["grounding", "counting", "ocr", "vqa"]}

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from helpers import FAMILIES, make_config
-from mmrl.training.packing import Rollout, pack
+from mmrl.learner.packing import Rollout, pack
 from mmrl_kernels.reference import relative_error
 from stock import (
     FLAT_GROUP,

@@ -10,7 +10,7 @@ from transformers.video_utils import VideoMetadata
 from helpers import FAMILIES, make_config, noise
 from mmrl import Context, Message, Sample, UserError, Video
 from mmrl.config.model import VideoConfig
-from mmrl.data.video import decode_clip, frame_count
+from mmrl.core.video import decode_clip, frame_count
 from mmrl.models.loading import load_family
 from mmrl_tasks.grounding import Grounding
 from stock import clip, encode, model_with_merges

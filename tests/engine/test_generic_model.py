@@ -6,8 +6,8 @@ import transformers
 
 import mmrl
 from helpers import make_config
-from mmrl.models.tiny import tiny_text_config, tiny_tokenizer
-from mmrl.rollout.generic import GenericRollout
+from mmrl.inference.generic import GenericSampler
+from mmrl.models.families.tiny import tiny_text_config, tiny_tokenizer
 from stock import (
     FLAT_GROUP,
     accumulate_gradient,
@@ -94,7 +94,7 @@ def test_a_cold_start_and_a_sequence_loss_do_not_depend_on_the_split():
 
 def test_the_checkpoints_generation_defaults_do_not_apply():
     policy = make_policy(make_config(saved(llava)))
-    (group,) = GenericRollout(policy).generate([encode(policy.family, "image")], sampling(policy, size=8))
+    (group,) = GenericSampler(policy).generate([encode(policy.family, "image")], sampling(policy, size=8))
     assert len({each.ids for each in group}) == 8
     assert min(token for each in group for token in each.ids) < 400
 

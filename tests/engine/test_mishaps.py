@@ -10,7 +10,7 @@ import pytest
 
 import mmrl
 from helpers import make_config, read_jsonl
-from mmrl.reporting.run_folder import finite, read_metrics
+from mmrl.run.folder import finite, read_metrics
 
 LOGS = "metrics.jsonl", "rollouts.jsonl", "gallery.jsonl"
 EDITS = {
@@ -111,7 +111,7 @@ def test_no_step_follows_an_update_that_failed(monkeypatch):
 
 
 def test_a_report_that_fails_is_only_a_warning(monkeypatch, capsys):
-    monkeypatch.setattr("mmrl.training.history.write_report", lambda runs: 1 / 0)
+    monkeypatch.setattr("mmrl.run.store.write_report", lambda runs: 1 / 0)
     assert mmrl.train(make_config()).steps_done == 2
     said = capsys.readouterr().err
     assert "has no report: division by zero" in said and "report.html" not in said

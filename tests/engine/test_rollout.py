@@ -4,7 +4,7 @@ import torch
 from helpers import FAMILIES, make_config, noise
 from mmrl import Message
 from mmrl.inference.native.sampler import NativeSampler
-from mmrl.training.packing import Rollout
+from mmrl.learner.packing import Rollout
 from stock import (
     MEDIA,
     accumulate_gradient,

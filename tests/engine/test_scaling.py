@@ -19,17 +19,17 @@ import mmrl
 from helpers import make_config, run_cli
 from mmrl import UserError
 from mmrl.config.loading import load_config
-from mmrl.data.video import Clip
+from mmrl.core.errors import is_installed
+from mmrl.core.video import Clip
 from mmrl.distributed.balance import plan
 from mmrl.distributed.environment import placement
-from mmrl.distributed.zero_settings import deepspeed_settings, zero_stage
-from mmrl.errors import is_installed
+from mmrl.inference.backends import pick_backend
+from mmrl.inference.vllm.channel import Channel, open_store
+from mmrl.inference.vllm.engine import _options
 from mmrl.inference.vllm.model_folder import describe_model
+from mmrl.learner.memory_estimate import estimate_memory
+from mmrl.learner.zero_settings import deepspeed_settings, zero_stage
 from mmrl.models.loading import load_family
-from mmrl.rollout.backends import pick_backend
-from mmrl.rollout.channel import Channel, open_store
-from mmrl.rollout.vllm_engine import _options
-from mmrl.training.memory_estimate import estimate_memory
 from stock import accumulate_gradient, encode, gradients, make_policy, mixed_group, stock_step, worst_error
 
 
@@ -213,7 +213,7 @@ def test_the_estimates_state_is_what_a_trainer_holds_and_check_shows_it():
 @pytest.mark.parametrize(("package", "key"), [("deepspeed", "distributed.zero=2"), ("vllm", "rollout.backend=vllm")])
 def test_a_missing_library_is_named_before_weights_load_and_by_check(package, key, monkeypatch):
     pretend_installed(monkeypatch, package, None)
-    monkeypatch.delattr("mmrl.training.actor.Policy")
+    monkeypatch.delattr("mmrl.rollout.actor.Policy")
     Path("c.yaml").write_text(make_config(key).model_dump_json())
     assert f"needs {package}, which is not installed: pip install" in run_cli("train", "c.yaml").err
     assert f"needs {package}, which is not installed here: pip install" in run_cli("check", "c.yaml").out

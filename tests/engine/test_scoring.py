@@ -17,8 +17,8 @@ from pydantic import BaseModel
 import mmrl
 from helpers import make_config, noise, run_cli, write_rows
 from mmrl import Completion, Context, Group, Message, Sample, Score, Task, Trainer, UserError, register_task
-from mmrl.registry import TASKS
-from mmrl.scoring.conversation import THINKING_INSTRUCTION, compose
+from mmrl.core.registry import TASKS
+from mmrl.rollout.conversation import THINKING_INSTRUCTION, compose
 from mmrl.scoring.scorer import Scorer
 from mmrl.testing import check_task, score
 

@@ -13,7 +13,7 @@ from transformers import vision_utils
 import mmrl
 from helpers import FAMILIES, make_config, noise
 from mmrl.inference.native.sampler import NativeSampler
-from mmrl.models import qwen_layout
+from mmrl.models.families import qwen_layout
 from mmrl.models.loading import load_family
 from mmrl.models.shortcuts import pad_odd_mlps
 from stock import (

@@ -13,8 +13,8 @@ from mmrl.algorithms.advantages import advantages
 from mmrl.config.loading import load_config
 from mmrl.config.schema import TrainConfig
 from mmrl.distributed.cluster import Cluster
+from mmrl.learner.optimizer import ReplicatedOptimizer
 from mmrl.models.feature_cache import FeatureCache
-from mmrl.training.optimizer import ReplicatedOptimizer
 
 HELD_OUT = "data.eval=[{recipe: {name: colours, seed: 1}}]"
 

@@ -11,11 +11,11 @@ import mmrl
 from helpers import make_config
 from mmrl.distributed.cluster import Cluster
 from mmrl.inference.sampling import Sampled
+from mmrl.learner.objective import Objective
+from mmrl.learner.packing import Rollout, pack
+from mmrl.learner.passes import measure, run_pass
 from mmrl.learner.throughput import Throughput
-from mmrl.training.lesson import Lesson
-from mmrl.training.objective import Objective
-from mmrl.training.packing import Rollout, pack
-from mmrl.training.passes import measure, run_pass
+from mmrl.learner.train_batch import Lesson
 from mmrl_kernels import selection
 from mmrl_kernels.selection import INTERPRET, Kernels
 from stock import accumulate_gradient, encode, gradients, make_policy, mixed_group, nudge, stock_step, worst_error

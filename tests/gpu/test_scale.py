@@ -15,11 +15,11 @@ import mmrl
 from helpers import make_config
 from mmrl.data.routing import Router
 from mmrl.distributed.cluster import Cluster
+from mmrl.inference.vllm.channel import Channel
+from mmrl.learner.learner import Learner
 from mmrl.models.loading import load_family
-from mmrl.rollout.channel import Channel
-from mmrl.training.actor import Actor
-from mmrl.training.checkpoints import Checkpoint
-from mmrl.training.learner import Learner
+from mmrl.rollout.actor import Actor
+from mmrl.run.checkpoints import Checkpoint
 from processes import Outcomes, kill, serving
 from rank_cases import TOWER, run_config, saved_weights, sharded
 from stock import encode, make_policy, mixed_group, overall_error, stock_step

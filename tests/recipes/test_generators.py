@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from mmrl.config.model import VideoConfig
+from mmrl.core.registry import RECIPES
+from mmrl.core.video import decode_clip
 from mmrl.data.images import load_image
-from mmrl.data.video import decode_clip
-from mmrl.registry import RECIPES
 from mmrl_recipes._scenes import COLOURS
 from mmrl_recipes.moving_shapes import moving_shapes
 from mmrl_recipes.shapes import shapes

@@ -13,8 +13,8 @@ from PIL import Image
 import mmrl
 from helpers import Colour, make_config, noise, read_jsonl, run_cli
 from mmrl import Completion, Context, Frame, Group, Sample, Task, register_task
-from mmrl.registry import RECIPES, TASKS
-from mmrl.reporting.exhibits import exhibit
+from mmrl.core.registry import RECIPES, TASKS
+from mmrl.run.gallery_items import gallery_item
 
 HELD_OUT = "data.eval=[{recipe: {name: colours, count: 20}}]"
 GREEN, RED = (0, 210, 0), (230, 30, 30)
@@ -60,14 +60,14 @@ def test_the_right_order_puts_the_picture_together_again(kind, seed):
 
 def test_a_reading_is_shown_as_a_diff_and_copies_once():
     task, completions = TASKS.get("ocr")(), [Completion("TOTL 9.800", answer="TOTL 9.800")] * 3
-    (answer,) = exhibit(Group(Sample(answer="TOTAL 9.00"), Context(task.Options()), completions), task).answers
+    (answer,) = gallery_item(Group(Sample(answer="TOTAL 9.00"), Context(task.Options()), completions), task).answers
     assert answer.count == 3
     assert [each for each in answer.diff if each[0] != "same"] == [("missing", "A"), ("surplus", "8")]
 
 
 def test_a_large_picture_and_a_long_text_are_kept_small():
     group = Group(Sample(images=[noise(4000, 3000)]), Context(None), [Completion("a" * 10**6 + "the end")])
-    shown = exhibit(group, Colour())
+    shown = gallery_item(group, Colour())
     assert Image.open(io.BytesIO(base64.b64decode(shown.media[0][0].picture))).width < 400
     assert len(shown.model_dump_json()) < 20_000 and shown.answers[0].text.endswith("the end")
 
@@ -120,7 +120,7 @@ def test_a_tasks_timeout_also_holds_for_draw():
         def draw(self, sample, answer, context):
             time.sleep(600)
 
-    shown = exhibit(Group(Sample(answer="a", id=7), Context(Endless.Options()), [Completion("a")]), Endless())
+    shown = gallery_item(Group(Sample(answer="a", id=7), Context(Endless.Options()), [Completion("a")]), Endless())
     assert (shown.id, shown.fault) == ("7", "TimeoutError: was stopped after 0.2 seconds")
 
 

@@ -6,7 +6,7 @@ import pytest
 
 import mmrl
 from helpers import make_config
-from mmrl.registry import RECIPES
+from mmrl.core.registry import RECIPES
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ import transformers
 import mmrl
 from helpers import make_config, read_jsonl, run_cli
 from mmrl.inference.native.sampler import NativeSampler
-from mmrl.training.checkpoints import Checkpoint
+from mmrl.run.checkpoints import Checkpoint
 from processes import Outcomes
 from rank_cases import EVERY_METHOD, VARIANTS, run_config, saved_weights, timeless
 from stock import encode, make_policy, sampling, stock_logprobs, worst_error

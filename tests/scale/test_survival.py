@@ -15,7 +15,7 @@ import torch
 import yaml
 
 from helpers import read_jsonl, settings
-from mmrl.training.checkpoints import Checkpoint
+from mmrl.run.checkpoints import Checkpoint
 from processes import TESTS, kill, running, wait_until
 from rank_cases import HELD_OUT, saved_weights, timeless
 

@@ -12,9 +12,9 @@ import pytest
 import mmrl
 from helpers import make_config
 from mmrl.distributed.cluster import Cluster
-from mmrl.rollout import client
-from mmrl.rollout.remote import RemoteRollout
-from mmrl.training.checkpoints import Checkpoint
+from mmrl.inference.vllm import client
+from mmrl.inference.vllm.remote import RemoteSampler
+from mmrl.run.checkpoints import Checkpoint
 from processes import VLLM_PYTHON, Outcomes, serving
 from stock import encode, make_policy, nudge, sampling
 from vllm_cases import HELD_OUT, LIMITS, TOY, TRAINED, check_parity, parity, worst_gap
@@ -109,10 +109,10 @@ def test_two_ranks_with_one_engine_split_between_them(tmp_path):
 @pytest.mark.parametrize("transfer", ["http", "broadcast"])
 @pytest.mark.parametrize("trained", ["full", "LoRA"])
 def test_a_server_has_the_trainers_log_probs(remote, trained, transfer, monkeypatch):
-    monkeypatch.setattr("mmrl.rollout.remote._CHUNK_BYTES", 300_000)
+    monkeypatch.setattr("mmrl.inference.vllm.remote._CHUNK_BYTES", 300_000)
     config = make_config(*LIMITS, *remote, *TRAINED[trained], f"rollout.server.weights={transfer}")
     policy = make_policy(config)
-    check_parity(parity(RemoteRollout(policy, config, Cluster()), policy, config))
+    check_parity(parity(RemoteSampler(policy, config, Cluster()), policy, config))
 
 
 def test_the_toy_task_is_learned_with_a_server(remote):
@@ -152,7 +152,7 @@ def test_weights_that_the_server_has_lost_are_sent_again(remote):
     policies = make_policy(config), make_policy(config)
     nudge(policies[1], 0.05)
     samplers, prompts = (
-        [RemoteRollout(each, config, Cluster()) for each in policies],
+        [RemoteSampler(each, config, Cluster()) for each in policies],
         [encode(policies[0].family, "text")],
     )
     for number in 0, 1, 0:
@@ -163,7 +163,7 @@ def test_weights_that_the_server_has_lost_are_sent_again(remote):
 def test_a_refused_prompt_is_explained_and_the_server_goes_on(remote):
     config = make_config(*LIMITS, *remote)
     policy = make_policy(config)
-    sampler, settings = RemoteRollout(policy, config, Cluster()), sampling(policy, shortest=2, temperature=0.6)
+    sampler, settings = RemoteSampler(policy, config, Cluster()), sampling(policy, shortest=2, temperature=0.6)
     prompts = [encode(policy.family, "image"), encode(policy.family, "text"), encode(policy.family, "text")]
     too_long = policy.family.encode([mmrl.Message("user", "a" * 3000)], [], [])
     with pytest.raises(mmrl.UserError, match=r"vLLM refuses a prompt(?s:.*)data\.max_prompt_tokens"):

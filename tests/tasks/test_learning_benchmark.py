@@ -8,7 +8,7 @@ import pytest
 
 from figures import Metric, best_constant, gain_interval
 from mmrl import Completion, Context, Frame, Group, Sample, UserError
-from mmrl.registry import TASKS
+from mmrl.core.registry import TASKS
 from mmrl.scoring.scorer import Scorer
 from rows import ACCURACY, ROWS, config_of, refuse_shared_media
 

@@ -8,12 +8,12 @@ from hypothesis import strategies as st
 
 from helpers import FAMILIES, make_config
 from mmrl import Context, Frame, Sample
+from mmrl.core.registry import RECIPES, TASKS
 from mmrl.data.prefetch import decode
 from mmrl.data.routing import Router
 from mmrl.models.loading import load_family
-from mmrl.registry import RECIPES, TASKS
+from mmrl.rollout.prompts import pose
 from mmrl.testing import check_task, score
-from mmrl.training.posing import pose
 from mmrl_rewards import Region, check_box_verifier, extract_answer
 
 # task, its options, recipe, its settings

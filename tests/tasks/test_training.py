@@ -8,7 +8,7 @@ import yaml
 import mmrl
 from helpers import make_config, write_rows
 from mmrl.config.loading import load_config, shipped_configs
-from mmrl.registry import RECIPES
+from mmrl.core.registry import RECIPES
 
 STANDARD_METRICS = {
     "grounding": ["acc@0.5", "acc@0.75", "acc@0.9", "iou"],

@@ -6,7 +6,7 @@ import pytest
 
 from helpers import noise
 from mmrl import Context, Frame, Sample, UserError
-from mmrl.registry import TASKS
+from mmrl.core.registry import TASKS
 from mmrl.testing import score
 
 BOX = [100, 100, 200, 200]

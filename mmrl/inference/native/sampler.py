@@ -5,13 +5,13 @@ from contextlib import contextmanager
 
 import torch
 
+from mmrl.core.console import notice
 from mmrl.inference.native.decoders import Decoder, GraphDecoder, SharingDecoder
 from mmrl.inference.native.scheduler import BatchLimits, Scheduler
 from mmrl.inference.sampling import Groups, Sampler, Sampling
 from mmrl.models.decoder import attention_shape
 from mmrl.models.family import EncodedPrompt
 from mmrl.models.policy import Policy
-from mmrl.reporting.console import notice
 from mmrl_kernels.graphs import GraphRunner
 from mmrl_kernels.paged_cache import PagedCache
 from mmrl_kernels.selection import TRITON

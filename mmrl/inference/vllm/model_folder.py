@@ -9,9 +9,9 @@ from pathlib import Path
 
 import transformers
 
+from mmrl.core.console import notice
 from mmrl.models.adapters import untie
 from mmrl.models.family import Family
-from mmrl.reporting.console import notice
 
 
 def describe_model(family: Family, cache: Path) -> Path:

@@ -1,0 +1,5 @@
+"""Tells this machine's own addresses from those that other machines can reach."""
+
+
+def is_loopback(host: str) -> bool:
+    return host in ("localhost", "::1") or host.startswith("127.")

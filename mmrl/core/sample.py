@@ -1,0 +1,116 @@
+"""One problem: its media, its question and its label."""
+
+import enum
+import io
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+from PIL.Image import Image
+
+IMAGE_MARKER = "<image>"
+VIDEO_MARKER = "<video>"
+
+
+class _Unlabelled(enum.Enum):
+    UNLABELLED = "unlabelled"
+
+
+@dataclass(frozen=True)
+class Message:
+    """One chat turn. `<image>` and `<video>` in `content` mark where media goes."""
+
+    role: str
+    content: str
+
+
+@dataclass(frozen=True)
+class Video:
+    """A video file, by path or by content, or the part of it between two times in seconds."""
+
+    source: Path | bytes = field(repr=False)
+    start: float | None = None
+    end: float | None = None
+
+    def duration(self) -> float:
+        """In seconds, from the frames' own times."""
+        from mmrl.core.video_workers import duration
+
+        return duration(self)
+
+    def stills(self, count: int = 8) -> Sequence[tuple[float, Image]]:
+        """Up to `count` small, evenly spaced frames, each with its time. The last few results are cached."""
+        from mmrl.core.video_workers import stills
+
+        return stills(self, count)
+
+    @classmethod
+    def from_frames(cls, frames: Iterable[Image], fps: float) -> "Video":
+        """Encodes frames of one size, without loss."""
+        import av
+
+        file = io.BytesIO()
+        with av.open(file, "w", format="mov") as container:
+            stream: Any = container.add_stream("png", rate=Fraction(fps).limit_denominator(1001))
+            stream.pix_fmt = "rgb24"
+            for number, frame in enumerate(frames):
+                if number == 0:
+                    stream.width, stream.height = frame.size
+                container.mux(stream.encode(av.VideoFrame.from_image(frame)))  # type: ignore[no-untyped-call]
+            container.mux(stream.encode())
+        return cls(file.getvalue())
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sample:
+    """Labels are in pixels of the original, upright image, and in seconds.
+
+    A recipe may give each image as a path, as a file's bytes or as a PIL image. During training and evaluation, a
+    task's `prepare`, `prompt` and `verify` get upright RGB PIL images.
+    """
+
+    question: str = ""
+    answer: Any = _Unlabelled.UNLABELLED  # None means "no such object"
+    images: Sequence[Any] = field(default_factory=list, repr=False)
+    videos: Sequence[Video] = field(default_factory=list)
+    messages: Sequence[Message] = field(default_factory=list)
+    system: str | None = None
+    choices: Sequence[str] = field(default_factory=list)
+    id: str = ""
+    task: str = ""
+    source: str = ""
+    verifier: Mapping[str, Any] = field(default_factory=dict)
+    completion: str | None = None
+    extra: Mapping[str, Any] = field(default_factory=dict)
+    origin: str = field(default="", compare=False)  # file and line, for messages
+
+    @classmethod
+    def from_row(cls, row: Mapping[str, Any], folder: Path, origin: str = "") -> "Sample":
+        """From a mapping in mmrl's row format, whose media paths count from `folder`."""
+        from mmrl.core.rows import row_to_sample
+
+        return row_to_sample(row, folder, origin)
+
+    @property
+    def labelled(self) -> bool:
+        return self.answer is not _Unlabelled.UNLABELLED
+
+    def _repr_html_(self) -> str:
+        from mmrl.reporting.notebook import sample_html
+
+        return sample_html(self)
+
+
+@dataclass(frozen=True)
+class LeftOut:
+    """What a recipe yields for input that it passes over on purpose. The user is told the total for each reason."""
+
+    reason: str  # follows a number, as in "images without a text file"
+    count: int = 1
+
+
+def media_of(sample: Sample) -> list[Any]:
+    """The images, then the files or bytes of the videos."""
+    return [*sample.images, *(video.source for video in sample.videos)]

@@ -1,0 +1,34 @@
+"""Picks the sampler."""
+
+from mmrl.config.schema import Config
+from mmrl.core.console import notice
+from mmrl.core.errors import UserError, is_installed
+from mmrl.distributed.cluster import Cluster
+from mmrl.inference.generic import GenericSampler
+from mmrl.inference.native.sampler import NativeSampler
+from mmrl.inference.sampling import Sampler
+from mmrl.inference.vllm.colocated import ColocatedSampler
+from mmrl.inference.vllm.remote import RemoteSampler
+from mmrl.models.family import Family
+from mmrl.models.policy import Policy
+
+
+def pick_backend(config: Config, family: Family, on_a_gpu: bool) -> str:
+    if config.rollout.backend != "auto":
+        return config.rollout.backend
+    if not on_a_gpu or not is_installed("vllm"):
+        return "builtin"
+    try:
+        family.check_for_vllm()
+    except UserError as error:
+        notice(f"Using the built-in rollout, because {error}")
+        return "builtin"
+    return "vllm"
+
+
+def make_sampler(backend: str, policy: Policy, config: Config, cluster: Cluster) -> Sampler:
+    if backend != "builtin":
+        return (ColocatedSampler if backend == "vllm" else RemoteSampler)(policy, config, cluster)
+    if policy.shares_prompts:
+        return NativeSampler(policy, config.rollout.batch_size, config.train.micro_batch_tokens)
+    return GenericSampler(policy)

@@ -1,0 +1,202 @@
+"""A vLLM engine in this process. Ranks form teams, each of which holds one copy of the model."""
+
+import math
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from mmrl.config.schema import Config
+from mmrl.config.stages import stages_of
+from mmrl.core.errors import UserError, install_command
+from mmrl.distributed.cluster import Cluster, require_process_group
+from mmrl.inference.sampling import Groups, finish
+from mmrl.inference.vllm.model_folder import describe_model
+from mmrl.inference.vllm.requests import Request, Rules
+from mmrl.models.family import Family
+from mmrl.models.loading import pick_device, pick_dtype
+
+# The log-probs and the weight updates depend on these.
+_FIXED_OPTIONS = {
+    "load_format": "mmrl",  # the weights come from the trainer, so stale ones from the disk can never be sampled
+    "distributed_executor_backend": "external_launcher",
+    "logprobs_mode": "processed_logprobs",
+    "generation_config": "vllm",
+    "trust_remote_code": False,
+    "seed": 0,
+}
+_LEAST_BATCH_TOKENS = 2048  # vLLM's default is at least this on any device
+_USUAL_BATCH_TOKENS = 8192  # and this on most GPUs
+_BAN = -1e4  # a bias, applied before the temperature
+
+
+class VllmEngine:
+    def __init__(self, family: Family, config: Config, cluster: Cluster, colocated: bool) -> None:
+        settings = config.rollout.vllm
+        if cluster.size % settings.tensor_parallel:
+            raise UserError(f"rollout.vllm.tensor_parallel must divide the number of processes, {cluster.size}")
+        family.check_for_vllm()
+        options = _options(config, family, colocated)
+        self._vllm = _import_vllm()
+        require_process_group()
+        self._cluster, self._team = cluster, cluster.split(settings.tensor_parallel)
+        self._sleeps, self._asleep = options["enable_sleep_mode"], False
+        folder = describe_model(family, Path(self._vllm.envs.VLLM_CACHE_ROOT))
+        torch.cuda.empty_cache()
+        threads = torch.get_num_threads()
+        try:
+            self._llm = self._vllm.LLM(str(folder), **options)
+        except (TypeError, ValueError, self._vllm.exceptions.VLLMClientError) as error:
+            raise UserError(
+                f"vLLM cannot start: {error}\nChange rollout.vllm, or set rollout.backend=builtin"
+            ) from error
+        # On a GPU, vLLM leaves torch one thread, and an optimiser in host memory needs them all.
+        if torch.get_num_threads() != threads:
+            torch.set_num_threads(threads)
+
+    @property
+    def has_weights(self) -> bool:
+        return not self._asleep
+
+    def sleep(self) -> None:
+        """Discards the weights and the cache, so `load` must come next."""
+        if self._sleeps and not self._asleep:
+            self._llm.sleep(level=2)
+            self._asleep = True
+
+    def load(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+        with self._waking():
+            self._llm.collective_rpc("reload_weights", kwargs={"weights_iterator": iter(weights)})
+        if not self._llm.reset_prefix_cache():
+            raise RuntimeError("vLLM kept its prefix cache, which the old weights made")
+        self._llm.llm_engine.reset_encoder_cache()
+        self._llm.reset_mm_cache()
+
+    def generate(self, own: Sequence[Request], rules: Rules) -> Groups:
+        """One request for each group, so that its prompt is read once. A team's members all run the team's."""
+        shares = self._team.all_gather(own)
+        requests = [request for share in shares for request in share]
+        with self._cluster.sync_errors():
+            outputs = self._run(requests, rules) if requests else []
+            groups = [_group(*pair, rules) for pair in zip(requests, outputs, strict=True)]
+        start = [0, *accumulate(map(len, shares))][self._team.rank]
+        return groups[start : start + len(own)]
+
+    def _run(self, requests: Sequence[Request], rules: Rules) -> list[Any]:
+        try:
+            settings = [self._sampling_params(rules, request.seed) for request in requests]
+            return list(self._llm.generate(list(map(_prompt, requests)), settings, use_tqdm=False))
+        except self._vllm.exceptions.VLLMClientError as error:  # it was refused before it ran, so the engine is sound
+            raise UserError(
+                f"vLLM refuses a prompt: {error}\nSet data.max_prompt_tokens to skip long rows, change "
+                "rollout.vllm.options, or set rollout.backend=builtin"
+            ) from error
+
+    @contextmanager
+    def _waking(self) -> Iterator[None]:
+        """The cache comes back last, which leaves room for the tensors in transit."""
+        self._wake(["weights"])
+        yield
+        self._wake(None)
+        self._asleep = False
+
+    def _wake(self, parts: list[str] | None) -> None:
+        if self._asleep:
+            torch.cuda.empty_cache()
+            try:
+                self._llm.wake_up(parts)
+            except RuntimeError as error:
+                if "out of memory" not in str(error).lower().replace("_", " "):
+                    raise
+                raise torch.OutOfMemoryError(f"vLLM cannot take its share back: {error}") from error
+
+    def _sampling_params(self, rules: Rules, seed: int) -> Any:
+        return self._vllm.SamplingParams(
+            n=rules.group_size,
+            max_tokens=rules.max_new_tokens,
+            min_tokens=rules.min_new_tokens,
+            temperature=rules.temperature,
+            seed=seed,
+            stop_token_ids=rules.end_ids,
+            logit_bias=dict.fromkeys(rules.banned_ids, _BAN),
+            logprobs=0,
+            detokenize=False,
+        )
+
+
+def _options(config: Config, family: Family, colocated: bool) -> dict[str, Any]:
+    settings, device, longest = config.rollout.vllm, pick_device(), config.data.max_prompt_tokens
+    new_tokens = max(stage.config.rollout.max_new_tokens for stage in stages_of(config))
+    fixed = _FIXED_OPTIONS | {
+        "dtype": str(pick_dtype(config.model.dtype, device)).removeprefix("torch."),
+        "tensor_parallel_size": settings.tensor_parallel,
+        "enable_sleep_mode": colocated and settings.sleep and device.type == "cuda",
+    }
+    if taken := sorted(settings.options.keys() & {*fixed, "model"}):
+        raise UserError(f"rollout.vllm.options: mmrl sets {taken[0]} itself; remove it")
+    defaults: dict[str, Any] = {
+        "max_model_len": longest + new_tokens if longest else -1,  # -1: as much as fits
+        "gpu_memory_utilization": settings.share(colocated),
+    }
+    if device.type != "cuda":
+        defaults |= {"enforce_eager": True, "kv_cache_memory_bytes": 1 << 29}
+        defaults["enable_chunked_prefill"] = False  # on a CPU it fails for requests that have a seed
+    # vLLM sizes its vision encoder's cache for 14 frames or for one batch, and refuses a video that needs more.
+    # Without chunked prefill, a batch holds the longest prompt anyway.
+    video_tokens = min(family.most_video_tokens(), longest or math.inf)
+    if video_tokens > _LEAST_BATCH_TOKENS and (defaults | settings.options).get("enable_chunked_prefill", True):
+        defaults["max_num_batched_tokens"] = max(video_tokens, _USUAL_BATCH_TOKENS)
+    return defaults | settings.options | fixed
+
+
+def _import_vllm() -> Any:
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # so that weights pass by reference
+    quiet = {"VLLM_NO_USAGE_STATS": "1", "VLLM_LOGGING_LEVEL": "WARNING", "VLLM_LOGGING_STREAM": "ext://sys.stderr"}
+    for name, value in (quiet | {"VLLM_CPU_OMP_THREADS_BIND": "nobind"}).items():
+        os.environ.setdefault(name, value)
+    try:
+        import vllm
+        import vllm.exceptions
+
+        import mmrl.inference.vllm.loading  # noqa: F401
+    except ImportError as error:
+        raise UserError(
+            f"vLLM cannot be imported ({error}); {install_command('vllm')}, or set rollout.backend=builtin"
+        ) from error
+    return vllm
+
+
+def _prompt(request: Request) -> dict[str, Any]:
+    inputs = request.inputs
+    media = {
+        "image": [Image.fromarray(pixels) for pixels in inputs.images],
+        "video": list(zip(inputs.videos, inputs.video_metadata, strict=True)),
+    }
+    media = {kind: items for kind, items in media.items() if items}
+    extras = {"multi_modal_data": media, "mm_processor_kwargs": inputs.processor_options} if media else {}
+    return {"prompt_token_ids": inputs.ids, **extras}
+
+
+def _group(request: Request, output: Any, rules: Rules) -> list[Any]:
+    if (theirs := list(output.prompt_token_ids)) != (ours := request.expected_ids):
+        place = next((n for n, pair in enumerate(zip(theirs, ours, strict=False)) if pair[0] != pair[1]), len(ours))
+        raise UserError(
+            f"vLLM read a prompt as {len(theirs)} tokens and the trainer as {len(ours)}, differing from token {place}, "
+            "so they prepare this model's media differently; set rollout.backend=builtin"
+        )
+    group = []
+    for each in output.outputs:
+        logprobs = [step[token].logprob for token, step in zip(each.token_ids, each.logprobs, strict=True)]
+        group.append(finish(each.token_ids, logprobs, rules.end_ids))
+        if group[-1].truncated and len(logprobs) < rules.max_new_tokens:
+            raise UserError(
+                f"vLLM's context ended {len(logprobs)} tokens after a prompt of {len(ours)}; set "
+                "data.max_prompt_tokens, or raise rollout.vllm.gpu_memory"
+            )
+    return group

@@ -1,0 +1,1 @@
+"""One file for each model family whose groups share their prompt."""

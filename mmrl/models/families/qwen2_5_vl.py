@@ -1,0 +1,57 @@
+"""Qwen2.5-VL: boxes in pixels of the resized image, and video positions that follow the clock."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from mmrl.core.video import Clip
+from mmrl.models.families.qwen2_vl import Qwen2VL, tiny_processor, tiny_settings
+from mmrl.models.families.qwen_layout import Grid, frame_lengths, window_arguments, window_lengths
+from mmrl.models.families.tiny import HIDDEN_SIZE
+
+
+class Qwen25VL(Qwen2VL):
+    name = "qwen2.5-vl"
+    model_type = "qwen2_5_vl"
+    speaks_pixels = True
+
+    @classmethod
+    def tiny(cls) -> tuple[Any, Any]:
+        processor = tiny_processor(transformers.Qwen2_5_VLProcessor)
+        tower = {
+            "hidden_size": 64,
+            "intermediate_size": 128,
+            "out_hidden_size": HIDDEN_SIZE,
+            "fullatt_block_indexes": [1],
+            "tokens_per_second": 2,
+        }
+        return transformers.Qwen2_5_VLConfig(**tiny_settings(processor, tower), tie_word_embeddings=True), processor
+
+    def encoder_arguments(self, encoder: Any, grids: Sequence[Grid], device: torch.device) -> dict[str, Any]:
+        return super().encoder_arguments(encoder, grids, device) | window_arguments(encoder.config, grids, device)
+
+    def encoder_pairs(self, grids: Sequence[Grid]) -> int:
+        vision = self.architecture.vision_config
+        full_layers = len(vision.fullatt_block_indexes)
+        windowed_layers: int = vision.depth - full_layers
+        in_frames = sum(length**2 for length in frame_lengths(grids))
+        in_windows = sum(length**2 for length in window_lengths(vision, grids))
+        return full_layers * in_frames + windowed_layers * in_windows
+
+    def video_metadata(self, clip: Clip) -> dict[str, Any]:
+        """Changes the frame rate by under 0.4%, so that the seconds of a time step are exact in bf16.
+
+        vLLM rounds those seconds to the model's dtype, and would otherwise give some frames other positions.
+        """
+        metadata = super().video_metadata(clip)
+        steps = len(clip.frames) / self.architecture.vision_config.temporal_patch_size
+        seconds = metadata["total_num_frames"] / metadata["fps"] / steps
+        metadata["fps"] *= seconds / torch.tensor(seconds, dtype=torch.bfloat16).item()
+        return metadata
+
+    def video_positions(self, inputs: dict[str, Tensor]) -> list[Tensor]:
+        steps = self.architecture.vision_config.tokens_per_second * inputs["second_per_grid_ts"]
+        return [self.grid_positions(grid, step) for grid, step in zip(inputs["video_grid_thw"], steps, strict=True)]

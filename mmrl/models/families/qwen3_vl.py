@@ -1,0 +1,78 @@
+"""Qwen3-VL: frame times written as text, and tower features that also enter the first decoder layers (DeepStack)."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from mmrl.models.families.qwen2_vl import TURNS, Qwen2VL, tiny_processor, tiny_settings
+from mmrl.models.families.qwen_layout import Grid, interpolation_arguments
+from mmrl.models.families.tiny import HIDDEN_SIZE
+from mmrl.models.family import EncodedPrompt, EngineInputs
+
+_VIDEO = "<|video_pad|>"
+_SEPARATOR = "<|vision_pad|>"  # no prompt holds this token
+
+
+class Qwen3VL(Qwen2VL):
+    name = "qwen3-vl"
+    model_type = "qwen3_vl"
+
+    @classmethod
+    def tiny(cls) -> tuple[Any, Any]:
+        pixels = {"patch_size": 16, "image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+        size = {"shortest_edge": 65536, "longest_edge": 16777216}
+        processor = tiny_processor(
+            transformers.Qwen3VLProcessor,
+            image_processor=transformers.Qwen2VLImageProcessor(size=size, **pixels),
+            video_processor=transformers.Qwen3VLVideoProcessor(**pixels),
+            chat_template=TURNS,
+        )
+        tower = {
+            "hidden_size": 64,
+            "intermediate_size": 128,
+            "out_hidden_size": HIDDEN_SIZE,
+            "num_position_embeddings": 64,
+            "deepstack_visual_indexes": [0, 1],
+        }
+        settings = tiny_settings(processor, tower, head_dim=32, num_hidden_layers=3)
+        settings["text_config"]["rope_parameters"]["mrope_interleaved"] = True  # vLLM needs to be told
+        return transformers.Qwen3VLConfig(**settings), processor
+
+    def run_processor(self, processor: Any, text: str, media: dict[str, Any]) -> dict[str, Tensor]:
+        """Tokenises a video's first timestamp apart from the text before it, as vLLM does.
+
+        Qwen's BPE would merge the "<" of "<0.4 seconds>" with a full stop or a space, but not across a control token.
+        """
+        inputs = super().run_processor(processor, _bare(text).replace(_VIDEO, _SEPARATOR + _VIDEO), media)
+        kept = inputs["input_ids"][0] != self.tokenizer.convert_tokens_to_ids(_SEPARATOR)
+        for name in inputs.keys() & {"input_ids", "attention_mask", "mm_token_type_ids"}:
+            inputs[name] = inputs[name][:, kept]
+        return inputs
+
+    def engine_inputs(self, prompt: EncodedPrompt) -> EngineInputs:
+        return super().engine_inputs(replace(prompt, text=_bare(prompt.text)))
+
+    def frames_in_video_limit(self) -> int:
+        return self.limits.video.max_frames
+
+    def video_positions(self, inputs: dict[str, Tensor]) -> list[Tensor]:
+        return [pair - pair[:, :1] for video in super().video_positions(inputs) for pair in _by_time(video)]
+
+    def tower_rows(self, output: Any) -> Tensor:
+        return torch.cat([output.pooler_output, *output.deepstack_features], dim=1)
+
+    def encoder_arguments(self, encoder: Any, grids: Sequence[Grid], device: torch.device) -> dict[str, Any]:
+        return super().encoder_arguments(encoder, grids, device) | interpolation_arguments(encoder, grids, device)
+
+
+def _bare(text: str) -> str:
+    """Each pair of frames gets its own delimiters, and vLLM and older processors would keep the template's too."""
+    return text.replace(f"<|vision_start|>{_VIDEO}<|vision_end|>", _VIDEO)
+
+
+def _by_time(positions: Tensor) -> tuple[Tensor, ...]:
+    return positions.chunk(int(positions[0, -1]) + 1, dim=1)

@@ -1,0 +1,220 @@
+"""SmolVLM and SmolVLM2: images are cut into square tiles, and a video is a captioned series of single tiles."""
+
+import copy
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from datetime import timedelta
+from functools import cached_property
+from typing import Any, ClassVar
+
+import torch
+import transformers
+from num2words import num2words
+from PIL import Image
+from torch import Tensor, nn
+from transformers.models.smolvlm import video_processing_smolvlm as wording
+
+from mmrl.core.errors import UserError
+from mmrl.core.pixels import Normalisation
+from mmrl.core.sample import IMAGE_MARKER, VIDEO_MARKER, Message
+from mmrl.core.video import Clip, ResizedMedia
+from mmrl.models.families.tiny import INITIALIZER_RANGE, tiny_text_config, tiny_tokenizer
+from mmrl.models.family import MARKERS, EncodedPrompt, EngineInputs, SharingFamily, Size
+from mmrl.models.flops import flops_per_row
+
+_TILE_NAMES = [f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)]
+_CONTROL_TOKENS = (
+    *("<|endoftext|>", "<|im_start|>", "<|im_end|>", "<global-img>"),
+    *_TILE_NAMES,
+    *("<fake_token_around_image>", "<image>", "<end_of_utterance>"),
+)
+_CHAT_TEMPLATE = (
+    "<|im_start|>{% for turn in messages %}"
+    "{% set parts = [{'type': 'text', 'text': turn.content}] if turn.content is string else turn.content %}"
+    "{{ turn.role | capitalize }}:{{ '' if parts[0].type == 'image' else ' ' }}"
+    "{% for part in parts %}{{ part.text if part.type == 'text' else '<' ~ part.type ~ '>' }}{% endfor %}"
+    "<end_of_utterance>\n{% endfor %}{{ 'Assistant:' if add_generation_prompt }}"
+)
+_MOST_NATIVE_TILES = 4  # along a side, in the published checkpoints
+_TILING = {"size": {"longest_edge": 2048}, "max_image_size": {"longest_edge": 512}}
+
+
+class SmolVLM(SharingFamily):
+    name: ClassVar[str] = "smolvlm"
+    model_type: ClassVar[str] = "idefics3"
+
+    @classmethod
+    def tiny(cls) -> tuple[Any, Any]:
+        pixels = transformers.Idefics3ImageProcessor(**_TILING)
+        return _tiny(transformers.Idefics3Config, transformers.Idefics3Processor, image_processor=pixels)
+
+    def language_model(self, model: Any) -> nn.Module:
+        decoder: nn.Module = model.model.text_model
+        return decoder
+
+    @cached_property
+    def normalisations(self) -> dict[str, Normalisation]:
+        return {"pixel_values": Normalisation.of(self.processor.image_processor, torch.arange(3).view(3, 1, 1))}
+
+    def resize(self, images: Sequence[Image.Image], clips: Sequence[Clip]) -> ResizedMedia:
+        tile = self._prompt_tile(images, clips)
+        lanczos = Image.Resampling.LANCZOS
+        return ResizedMedia(
+            [image.resize(self._tiled(image.size, tile), lanczos) for image in images],
+            [replace(clip, frames=[frame.resize((tile, tile), lanczos) for frame in clip.frames]) for clip in clips],
+        )
+
+    def process(
+        self, messages: Sequence[Message], media: ResizedMedia
+    ) -> tuple[str, dict[str, Tensor], list[Image.Image]]:
+        tile = self._prompt_tile(media.images, media.clips)
+        messages, pictures = _spell_out_videos(messages, media)
+        processor = copy.copy(self.processor)
+        processor.image_seq_len = (tile // self._token_side) ** 2
+        tiling = {
+            "do_resize": False,
+            "do_image_splitting": True,
+            "do_pad": False,  # all tiles have one size
+            "max_image_size": {"longest_edge": tile},
+        }
+        text = self.chat_text(messages)
+        inputs = self.run_processor(processor, text, {"images": [pictures], **tiling} if pictures else {})
+        return text, inputs, pictures
+
+    def engine_inputs(self, prompt: EncodedPrompt) -> EngineInputs:
+        sides = {max(picture.size) for picture in prompt.pictures}
+        if prompt.videos:
+            self._require_native_tiles("model.video.max_pixels", self.limits.video.max_pixels)
+        if len(sides) > 1:
+            raise UserError(
+                "vLLM cuts all of a prompt's pictures to one SmolVLM grid; set model.max_pixels to "
+                f"{self._native**2}, or rollout.backend=builtin"
+            )
+        # Its count of tiles assumes that pictures are resized, so it is given the size that they have.
+        options = {"do_resize": False, "do_image_splitting": True, "size": {"longest_edge": max(sides, default=0)}}
+        return replace(super().engine_inputs(replace(prompt, videos=[])), processor_options=options)
+
+    def check_for_vllm(self) -> None:
+        self._require_native_tiles("model.max_pixels", self.limits.max_pixels)
+
+    def limited_processor(self) -> Any:
+        processor, tile = super().limited_processor(), self._tile(self.limits.max_pixels)
+        longest, pixels = max(self._tiled((1 << 16, 1 << 16), tile)), processor.image_processor
+        processor.image_seq_len = (tile // self._token_side) ** 2
+        pixels.max_image_size, pixels.size = {"longest_edge": tile}, type(pixels.size)(longest_edge=longest)
+        pixels.do_resize = pixels.do_image_splitting = longest > tile
+        return processor
+
+    def _require_native_tiles(self, key: str, max_pixels: int) -> None:
+        if max_pixels < self._native**2:
+            raise UserError(f"vLLM reads only SmolVLM's full-size tiles; raise {key} to {self._native**2} to use it")
+
+    @property
+    def _native(self) -> int:
+        return int(self.architecture.vision_config.image_size)
+
+    @property
+    def _token_side(self) -> int:
+        return int(self.architecture.vision_config.patch_size * self.architecture.scale_factor)
+
+    def _tile(self, max_pixels: int) -> int:
+        return min(self._native, max(1, math.isqrt(max_pixels) // self._token_side) * self._token_side)
+
+    def _prompt_tile(self, images: Sequence[Image.Image], clips: Sequence[Clip]) -> int:
+        """A prompt has one tile size, so beside a video an image's tiles are no larger than its frames."""
+        budgets = []
+        if images:
+            budgets.append(self.limits.max_pixels)
+        if clips:
+            budgets.append(self.limits.video.max_pixels)
+        return self._tile(min(budgets, default=0))
+
+    def _tiled(self, size: Size, tile: int) -> Size:
+        """The finest grid that the image has detail for and that fits `max_pixels`, its overview tile counted."""
+        finest = min(math.ceil(max(size) / tile), _MOST_NATIVE_TILES * self._native // tile, 6)
+        for along in range(finest, 1, -1):
+            columns, rows = (math.ceil(along * side / max(size)) for side in size)
+            if (columns * rows + 1) * tile**2 <= self.limits.max_pixels:
+                return columns * tile, rows * tile
+        return tile, tile
+
+    def features(self, model: Any, prompts: Sequence[EncodedPrompt]) -> list[Tensor]:
+        tiles = [prompt.input_for("pixel_values", model.device, model.dtype)[0] for prompt in prompts]
+        features: dict[int, Tensor] = {}
+        for side in sorted({own.shape[-1] for own in tiles}):
+            numbers = [number for number, own in enumerate(tiles) if own.shape[-1] == side]
+            batch = torch.cat([tiles[number] for number in numbers])
+            patches = side // self.architecture.vision_config.patch_size
+            # Left to itself, the encoder would make this mask on the host and wait for its copy.
+            mask = batch.new_ones(len(batch), patches, patches, dtype=torch.bool)
+            encoded = model.model.vision_model(pixel_values=batch, patch_attention_mask=mask).last_hidden_state
+            by_prompt = model.model.connector(encoded).split([len(tiles[number]) for number in numbers])
+            features |= {number: own.flatten(0, 1) for number, own in zip(numbers, by_prompt, strict=True)}
+        return [features[number] for number in range(len(prompts))]
+
+    def encoder_flops(self, model: Any, prompt: EncodedPrompt) -> float:
+        vision = self.architecture.vision_config
+        _, tiles, _, side, _ = prompt.inputs["pixel_values"].shape
+        patches = (side // vision.patch_size) ** 2
+        linear = flops_per_row(model.model.vision_model)
+        linear += flops_per_row(model.model.connector) / self.architecture.scale_factor**2
+        attention = 4 * vision.hidden_size * vision.num_hidden_layers * patches
+        return float(tiles * patches * (linear + attention))
+
+
+class SmolVLM2(SmolVLM):
+    name = "smolvlm2"
+    model_type = "smolvlm"
+
+    @classmethod
+    def tiny(cls) -> tuple[Any, Any]:
+        return _tiny(
+            transformers.SmolVLMConfig,
+            transformers.SmolVLMProcessor,
+            image_processor=transformers.SmolVLMImageProcessor(**_TILING),
+            video_processor=transformers.SmolVLMVideoProcessor(**_TILING),
+        )
+
+
+def _spell_out_videos(messages: Sequence[Message], media: ResizedMedia) -> tuple[list[Message], list[Image.Image]]:
+    """Writes videos as SmolVLM2's processor does. SmolVLM's takes none, and neither takes both kinds at once."""
+    images = iter(media.images)
+    clips = iter(media.clips)
+    pictures = []
+
+    def expand(marker: re.Match[str]) -> str:
+        if marker[0] != VIDEO_MARKER:
+            pictures.append(next(images))
+            return marker[0]
+        clip = next(clips)
+        pictures.extend(clip.frames)
+        return _captions(clip)
+
+    return [Message(message.role, MARKERS.sub(expand, message.content)) for message in messages], pictures
+
+
+def _captions(clip: Clip) -> str:
+    duration = timedelta(seconds=int(clip.duration))
+    text = wording.DEFAULT_VIDEO_INTRO.format(frame_count=num2words(len(clip.frames)), video_duration=duration)
+    for time in clip.times:
+        text += (
+            wording.FRAME_TIMESTAMP_MESSAGE.format(timestamp=f"{time // 60:02.0f}:{int(time % 60):02}") + IMAGE_MARKER
+        )
+    return str(text + wording.DEFAULT_MEDIA_OUTTRO)
+
+
+def _tiny(config_class: Any, processor_class: Any, **parts: Any) -> tuple[Any, Any]:
+    roles: dict[str, Any] = {"bos_token": "<|im_start|>", "eos_token": "<end_of_utterance>", "pad_token": "<|im_end|>"}
+    tokenizer = tiny_tokenizer(transformers.GPT2Tokenizer, _CONTROL_TOKENS, **roles)
+    processor = processor_class(tokenizer=tokenizer, image_seq_len=64, chat_template=_CHAT_TEMPLATE, **parts)
+    tower = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
+    architecture = config_class(
+        text_config=tiny_text_config(tokenizer) | {"model_type": "llama"},
+        vision_config=tower | {"image_size": 512, "patch_size": 16, "initializer_range": INITIALIZER_RANGE},
+        scale_factor=4,
+        image_token_id=tokenizer.convert_tokens_to_ids("<image>"),
+        pad_token_id=tokenizer.pad_token_id,
+    )
+    return architecture, processor
