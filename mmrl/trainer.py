@@ -1,37 +1,40 @@
-"""The GRPO loop."""
+"""The training loop. `Trainer._train_step` is the algorithm, and the rest says when to evaluate, save and stop."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from mmrl.algorithms.method import RolloutBatch
 from mmrl.config.loading import ConfigLike, load_config
-from mmrl.config.stages import stage_of_step, stages_of
 from mmrl.core.callback import Callback
 from mmrl.core.console import notice
-from mmrl.core.errors import Interrupted, UserError, require
+from mmrl.core.errors import require
 from mmrl.core.group import Group
 from mmrl.core.oom import oom_hint
 from mmrl.core.seeds import derive_seed, global_generators
 from mmrl.data.routing import Router
-from mmrl.distributed.cluster import SyncedError, join
-from mmrl.evaluation import predict
+from mmrl.distributed.cluster import join
 from mmrl.learner.learner import Learner
+from mmrl.learner.train_batch import TrainBatch
 from mmrl.learner.zero_settings import zero_stage
 from mmrl.models.family import SharingFamily
 from mmrl.models.loading import load_family
 from mmrl.reporting.notebook import DrawnGroups, Metrics, run_html
 from mmrl.reporting.progress import Progress, show_progress
+from mmrl.reporting.report import write_report
 from mmrl.rollout.actor import Actor
+from mmrl.rollout.predictions import predict
+from mmrl.run import resuming, schedule
 from mmrl.run.callbacks import Callbacks
-from mmrl.run.checkpoints import State
 from mmrl.run.gallery import Gallery
-from mmrl.run.health import Health
 from mmrl.run.profiling import profiled
-from mmrl.run.signals import Interrupts
-from mmrl.run.stage import StageRun
-from mmrl.run.store import History
+from mmrl.run.recovery import Recovery
+from mmrl.run.signals import Signals
+from mmrl.run.stage import Stages
+from mmrl.run.store import RunStore
 from mmrl.scoring.evaluation_metrics import evaluation_metrics
-from mmrl.scoring.metrics import Stopwatch, training_metrics
+from mmrl.scoring.metrics import training_metrics
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -43,210 +46,228 @@ def train(config: ConfigLike, callbacks: Iterable[Callback] = ()) -> "Trainer":
 
 
 class Trainer:
-    """`config` is a path, a shipped config's name, a dict or a Config. Under torchrun, every rank makes one."""
+    """Trains a model by one config: a path, a shipped config's name, a dict or a Config.
+
+    It resumes from the latest checkpoint if the config's `output` has one. Under torchrun, every rank makes a Trainer.
+    """
 
     def __init__(self, config: ConfigLike, callbacks: Iterable[Callback] = ()) -> None:
-        self.config = config = load_config(config)
-        self._cluster = cluster = join(config.distributed.timeout)
-        self._callbacks = Callbacks(callbacks, cluster)
-        self._history = history = History(config, cluster)
-        self.metrics, self.steps_done, self._router = history.metrics, history.saved_step, Router(config.tasks)
-        stages = stages_of(config)
-        self._steps, left = stages[-1].end, stages[stage_of_step(stages, self.steps_done).number :]
-        self._run, *self._runs_to_come = runs = [StageRun(stage, self._router) for stage in left]
-        if history.checkpoint:
-            self._run.refuse_other_rows(history.checkpoint.state)
-        if (
-            config.train.keep_best
-            and "eval/" in config.train.best_metric
-            and not any(each.eval_sources for each in runs)
-        ):
-            raise UserError("train.keep_best needs data.eval, or a train.best_metric such as `reward`")
-        family = load_family(config.model)
-        zero = zero_stage(config, cluster.size, isinstance(family, SharingFamily))
-        with oom_hint("loading"):
-            self._actor = Actor(config, family, self._router, cluster, zero)
-            self._run.begin(self._actor)
-            self._learner = Learner(self._run.actor, zero, history.checkpoint)
-            self._set_reference()
-        self._interrupts = Interrupts(
-            cluster, at_once=cluster.size == 1 and not zero and not self._actor.sampler.foreign
+        self.config = load_config(config)
+        self._cluster = join(self.config.distributed.timeout)
+        self._callbacks = Callbacks(callbacks, self._cluster)
+        self._router = Router(self.config.tasks)
+        self._store = RunStore(self.config, self._cluster)
+        self.metrics = self._store.metrics
+        self.steps_done = self._store.saved_step
+        self._open_data()
+        self._load_model()
+        self._recovery = Recovery(
+            self.config, self._store, self._stages, self._router, self._learner, self._callbacks, self._cluster
         )
-        self._health, self._progress = Health(self._run.config), Progress()
-        self._gallery = Gallery(config, self._router.tasks, cluster)
-        self._task_states = self._router.states()  # as of the last whole step
-        if history.checkpoint:
-            state = history.checkpoint.state
-            self._task_states = state.tasks[cluster.rank % len(state.tasks)]
-            self._run.resume(state)
-            self._rewind()
-        history.take_over()
+        self._gallery = Gallery(self.config, self._router.tasks, self._cluster)
+        self._progress = Progress()
+        self._store.take_over()
+
+    def _train_step(self) -> list[Group]:
+        """Runs the algorithm once: next prompts, generate, score, advantages, update."""
+        collector = self._stages.current.collector
+        learner = self._learner
+        batch = collector.new_batch(self.steps_done + 1 - self._stages.current.stage.start)
+
+        # Nothing here changes the weights, so an error or a signal costs only this step.
+        with self._signals.interruptible(), self._seeded("train"):
+            while batch.prompts_wanted:  # one round, unless a method asks for more
+                prompts = collector.next_prompts(batch)
+                groups = collector.generate(prompts, batch)
+                collector.score(groups, batch)
+            collector.assign_advantages(batch)
+            self._signals.check()
+            train_batch = learner.pack(batch.train_groups, batch.clock)
+            batch.metrics |= learner.forward_backward(train_batch, batch.clock)  # the loss is algorithms/losses.py
+            resume_point = self._recovery.capture(self.steps_done + 1)
+
+        with self._recovery.irreversible():
+            batch.metrics |= learner.update(train_batch, batch.step, batch.clock)
+            self.steps_done += 1
+            self._record_step(batch, train_batch)
+            self._recovery.commit(resume_point)
+        return list(batch.groups.values())
 
     def train(self) -> "Trainer":
-        """Runs the steps that are left. Ctrl-C or SIGTERM saves the last whole step, and raises KeyboardInterrupt."""
-        steps, path = self._steps, self._history.path
-        if self.steps_done >= steps and not self._lacks_evaluation():
-            key = f"{self._run.stage.place}train.steps"
-            notice(f"{path} has all {steps} steps. Raise {key} to go on, or set another `output`.")
+        """Runs the steps that are left. Ctrl-C or SIGTERM saves the last finished step and raises KeyboardInterrupt."""
+        total = self._stages.total_steps
+        if self._recovery.current_point().step >= total and not self._evaluation_is_due():
+            key = f"{self._stages.current.stage.place}train.steps"
+            notice(f"{self._store.path} has all {total} steps. Raise {key} to go on, or set another `output`.")
         else:
-            notice(self._learner.summary() + f" Resuming after step {self.steps_done}." * bool(self.steps_done))
-            try:
-                with (
-                    show_progress(self.steps_done, steps, self._cluster.is_main) as self._progress,
-                    self._saving_on_stop(),
-                ):
-                    self._history.open(self.steps_done)
+            resuming_note = f" Resuming after step {self.steps_done}." if self.steps_done else ""
+            notice(self._learner.summary() + resuming_note)
+            with self._showing_progress(), self._signals.deferred():
+                with self._recoverable():
                     self._catch_up()
-                    while self.steps_done < steps:
-                        self.step()
-            finally:
-                self._progress = Progress()
-                self._history.pause()
-        self._history.close()
+                while self.steps_done < total:
+                    self.step()
+        try:
+            self._write_report()
+        finally:
+            self._store.unlock()
         return self
 
     def step(self) -> list[Group]:
         """Runs one step, with any evaluation and checkpoint that is due, and returns its groups."""
-        if not self._learner.is_whole:
-            raise UserError("the last update failed half-way; make a new Trainer, which resumes from the checkpoint")
-        self._history.open(self.steps_done)
-        with self._saving_on_stop():
+        with self._recoverable():
             self._catch_up()
             step = self.steps_done + 1
-            trace = self._history.path / f"profile-step-{step}-rank-{self._cluster.rank}.json.gz"
+            trace = self._store.path / f"profile-step-{step}-rank-{self._cluster.rank}.json.gz"
             with profiled(trace if step == self.config.train.profile_step else None):
-                groups, metrics = self._learn(step)
-            self._history.record(metrics, groups, self._gallery.of_step(step, groups))
+                groups = self._train_step()
+            metrics = dict(self.metrics[-1])
             self._progress.update(metrics)
-            self._callbacks.tell(lambda each: each.on_step(step, dict(metrics), groups))
+            self._callbacks.call(lambda callback: callback.on_step(step, dict(metrics), groups))
             self._evaluate_and_save()
-            self._health.watch(metrics, groups)
-            self._interrupts.check()
+            self._stages.current.health.watch(metrics, groups)
+            self._signals.check()
         return DrawnGroups(groups)
 
     def evaluate(self) -> dict[str, float]:
-        """The current weights' metrics on the current stage's `data.eval`."""
-        return Metrics(self._evaluate()[1])
+        """Returns the current weights' metrics on the current stage's `data.eval`."""
+        _, metrics = self._evaluate()
+        return Metrics(metrics)
 
     def dataframe(self) -> "DataFrame":
-        """`metrics`, with a row for each step."""
+        """Returns `metrics` as a table with a row for each step."""
         require("pandas", "Trainer.dataframe")
         from pandas import DataFrame
 
         return DataFrame(self.metrics, columns=None if self.metrics else ["step"]).set_index("step")
 
     def __repr__(self) -> str:
-        return f"<Trainer at step {self.steps_done} of {self._steps} in {self._history.path}>"
+        return f"<Trainer at step {self.steps_done} of {self._stages.total_steps} in {self._store.path}>"
 
     def _repr_html_(self) -> str | None:
-        return run_html(self._history.path) if self.metrics else None
+        return run_html(self._store.path) if self.metrics else None
+
+    def _open_data(self) -> None:
+        """Opens every stage's data, and checks that the checkpoint fits. Both come before the slow load of a model."""
+        checkpoint = self._store.checkpoint
+        if checkpoint:
+            resuming.check_settings(checkpoint, self.config)
+            resuming.check_ranks(checkpoint, self.config, self._cluster.size)
+        self._stages = Stages(self.config, self._router, self.steps_done)
+        if checkpoint:
+            resuming.check_rows(checkpoint, self._stages.current)
+
+    def _load_model(self) -> None:
+        family = load_family(self.config.model)
+        zero = zero_stage(self.config, self._cluster.size, isinstance(family, SharingFamily))
+        checkpoint = self._store.checkpoint
+        saved = (checkpoint.tensors("weights"), checkpoint.tensors("optimizer")) if checkpoint else None
+        with oom_hint("loading"):
+            self._actor = Actor(self.config, family, self._router, self._cluster, zero)
+            self._stages.current.begin(self._actor)
+            self._learner = Learner(self._stages.current.actor, zero, saved)
+            self._load_reference()
+        # Other ranks, DeepSpeed and vLLM cannot be left in the middle of a phase.
+        can_stop_anywhere = self._cluster.size == 1 and not zero and not self._actor.sampler.is_external
+        self._signals = Signals(self._cluster, at_once=can_stop_anywhere)
+
+    def _load_reference(self) -> None:
+        """Makes a later stage's KL term refer to the weights that the stage began with."""
+        stage = self._stages.current.stage
+        if stage.start and stage.config.algorithm.kl_coef:
+            self._actor.policy.load_reference(self._store.weights_at(stage.start))
+
+    def _record_step(self, batch: RolloutBatch, train_batch: TrainBatch) -> None:
+        stage = self._stages.current.stage
+        groups = list(batch.groups.values())
+        metrics: dict[str, float] = {"step": self.steps_done}
+        if stage.name:
+            metrics["stage"] = stage.number
+        metrics |= training_metrics(groups)
+        metrics |= batch.metrics
+        metrics |= batch.clock.metrics()
+        metrics |= self._learner.speed_metrics(batch, train_batch)
+        self._store.record(metrics, groups, self._gallery.of_step(self.steps_done, groups))
+
+    def _catch_up(self) -> None:
+        """Runs an evaluation that is due before the next step, and begins the next stage if this one has ended."""
+        if self._evaluation_is_due():
+            self._evaluate_and_save()
+        if self._stages.next_is_due(self.steps_done):
+            self._recovery.save()
+            with self._recovery.irreversible():
+                self._stages.begin_next(self._actor)
+                self._learner.begin_stage(self._stages.current.actor)
+                self._load_reference()
+                self._recovery.begin_stage()
+            notice(f"Step {self.steps_done + 1} begins the stage {self._stages.current.stage.name}.")
+
+    def _evaluation_is_due(self) -> bool:
+        run = self._stages.current
+        if not run.eval_sources or self._recovery.current_point().evaluated:
+            return False
+        return schedule.evaluates_after(run.stage, self.steps_done)
+
+    def _evaluate_and_save(self) -> None:
+        """Does whichever of the two is due after the last step."""
+        step = self.steps_done
+        if self._evaluation_is_due():
+            try:
+                with self._signals.interruptible():
+                    groups, metrics = self._evaluate()
+            except (Exception, KeyboardInterrupt):
+                if self._cluster.size == 1:  # whatever went wrong there must not cost the training
+                    self._recovery.save()
+                raise
+            resume_point = replace(self._recovery.current_point(), task_states=self._router.states(), evaluated=True)
+            with self._recovery.irreversible():
+                self._store.record_evaluation(step, metrics, self._gallery.of_evaluation(step))
+                self._recovery.commit(resume_point)
+            self._progress.update({"step": step} | metrics)
+            self._callbacks.call(lambda callback: callback.on_evaluation(step, metrics, groups))
+        if step in self._store.best_steps() or schedule.saves_after(self._stages.current.stage, step):
+            self._recovery.save()
 
     def _evaluate(self) -> tuple[list[Group], dict[str, float]]:
-        run = self._run
+        run = self._stages.current
         self._gallery.forget()
         with self._progress.evaluating(sum(map(len, run.eval_sources))) as advance, self._seeded("eval"):
 
-            def between_batches(rows: int) -> None:
+            def after_batch(rows: int) -> None:
                 advance(rows)
-                self._interrupts.check()
+                self._signals.check()
 
-            groups = predict(run.actor, run.eval_sources, run.bad_rows, between_batches, self._gallery.watch)
+            groups = predict(run.actor, run.eval_sources, run.bad_rows, after_batch, self._gallery.watch)
             with self._cluster.sync_errors():
                 metrics = evaluation_metrics(groups, self._actor.tasks) if self._cluster.is_main else {}
         return groups, self._cluster.broadcast(metrics) | run.bad_rows.metrics("eval", run.eval_sources)
 
-    def _learn(self, step: int) -> tuple[list[Group], dict[str, float]]:
-        clock, stage = Stopwatch(), self._run.stage
-        with self._interrupts.allowed(), self._seeded("train"):
-            experience = self._run.collector.collect(step - stage.start, clock)
-            self._interrupts.check()
-            with clock("train"):
-                gradient = self._learner.accumulate(experience.rollouts)
-            task_states = self._router.states()
-        learned = self._learner.update(step - stage.start, gradient, clock)
-        self.steps_done, self._run.place, self._task_states = step, experience.place, task_states
-        return experience.groups, {
-            "step": step,
-            **({"stage": stage.number} if stage.name else {}),
-            **training_metrics(experience.groups),
-            **learned,
-            **experience.metrics,
-            **clock.metrics(),
-            **self._learner.speed_metrics(experience.groups, gradient, clock),
-        }
-
-    def _catch_up(self) -> None:
-        """Makes up for an evaluation that is due, as after an interrupt, and begins the next stage if it is time."""
-        if self._lacks_evaluation():
-            self._evaluate_and_save()
-        if self._runs_to_come and self.steps_done == self._run.stage.end:
-            self._save()
-            self._runs_to_come[0].begin(self._actor)
-            self._run = self._runs_to_come.pop(0)
-            self._learner.restart(self._run.actor)
-            self._set_reference()
-            self._health = Health(self._run.config)
-            notice(f"Step {self.steps_done + 1} begins the stage {self._run.stage.name}.")
-
-    def _set_reference(self) -> None:
-        if self._run.stage.start and self._run.config.algorithm.kl_coef:
-            self._actor.policy.load_reference(self._history.weights_at(self._run.stage.start))
-
-    def _evaluate_and_save(self) -> None:
-        if self._lacks_evaluation():
-            try:
-                with self._interrupts.allowed():
-                    groups, metrics = self._evaluate()
-            except (Exception, KeyboardInterrupt):
-                if self._cluster.size == 1:  # whatever went wrong there must not cost the training
-                    self._save()
-                raise
-            self._task_states = self._router.states()
-            self._history.record_evaluation(self.steps_done, metrics, self._gallery.of_evaluation(self.steps_done))
-            self._progress.update({"step": self.steps_done} | metrics)
-            self._callbacks.tell(lambda each: each.on_evaluation(self.steps_done, metrics, groups))
-        if self.steps_done in self._history.best_steps() or self._run.is_due(
-            self._run.config.train.save_every, self.steps_done
-        ):
-            self._save()
+    def _write_report(self) -> None:
+        if not self._cluster.is_main:
+            return
+        try:
+            write_report([self._store.path])
+        except Exception as error:
+            notice(f"Warning: the run is saved, but has no report: {error}")
+        else:
+            notice(f"The checkpoints and report.html are in {self._store.path}.")
 
     @contextmanager
-    def _saving_on_stop(self) -> Iterator[None]:
-        """A signal, bad rows or a failing verifier drop the step at hand, and keep those before it."""
-        with self._interrupts.caught():
-            try:
+    def _recoverable(self) -> Iterator[None]:
+        """Wraps work on the run. A signal or an error then drops the step at hand, and keeps those before it."""
+        self._store.open(self._recovery.current_point().step)
+        with self._signals.deferred(), self._recovery.saving_on_stop():
+            yield
+
+    @contextmanager
+    def _showing_progress(self) -> Iterator[None]:
+        try:
+            with show_progress(self.steps_done, self._stages.total_steps, self._cluster.is_main) as self._progress:
                 yield
-            except BaseException as error:
-                self._rewind()
-                if isinstance(error, Interrupted | (SyncedError if self._cluster.size > 1 else UserError)):
-                    self._save()
-                raise
-
-    def _rewind(self) -> None:
-        self._run.collector.rewind(self._run.place)
-        self._router.restore(self._task_states)
-
-    def _save(self) -> None:
-        if self.steps_done > self._history.saved_step and self._history.is_whole and self._learner.is_whole:
-            state = State(
-                step=self.steps_done,
-                config=self.config.model_dump(mode="json"),
-                dtype=str(self._actor.policy.dtype).removeprefix("torch."),
-                rows=list(map(len, self._run.sources)),
-                bad_rows=[sorted(self._run.bad_rows.met(source)) for source in self._run.sources],
-                place=self._run.place,
-                tasks=self._cluster.all_gather(self._task_states),
-            )
-            folder = self._history.save(state, self._learner.optimizer.tensors())
-            self._callbacks.tell(lambda each: each.on_save(state.step, folder))
-
-    def _lacks_evaluation(self) -> bool:
-        run = self._run
-        if not run.eval_sources or (self.steps_done and not run.is_due(run.config.train.eval_every, self.steps_done)):
-            return False
-        if self.steps_done == run.stage.start > 0:  # that step was the stage's before
-            return False
-        return "eval/accuracy" not in self.metrics[-1] if self.metrics else not self.steps_done
+        finally:
+            self._progress = Progress()
+            self._store.close_loggers()
 
     def _seeded(self, purpose: str) -> AbstractContextManager[None]:
+        """Seeds the global generators, so that a plugin which uses them gets the same numbers after a resume."""
         return global_generators(derive_seed(self.config.train.seed, purpose, self.steps_done, self._cluster.rank))

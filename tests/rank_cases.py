@@ -1,14 +1,15 @@
 """What each of several ranks does in tests/scale/test_ranks.py."""
 
+import copy
 import json
 import math
-from dataclasses import replace
 from pathlib import Path
 
 import torch
 
 import mmrl
 from helpers import make_config, read_jsonl, write_rows
+from mmrl.core.stopwatch import Stopwatch
 from mmrl.data.routing import Router
 from mmrl.distributed.cluster import join
 from mmrl.learner.learner import Learner
@@ -71,7 +72,8 @@ def gradients(stage, variant):
     for name, (groups, homes) in steps.items():
         rollouts, loss, expected = stock_step(alone, config, prompts[: len(groups)], groups)
         own = [each for each, home in zip(rollouts, homes, strict=True) if home == cluster.rank]
-        metrics = learner.accumulate([replace(each, prompt=replace(each.prompt)) for each in own]).metrics
+        train_batch = learner.pack(copy.deepcopy(own), Stopwatch())
+        metrics = learner.forward_backward(train_batch, Stopwatch())
         norm = learner.optimizer.update(0.0)
         # Adam's first moment is the only place that shows the gradient as the optimiser got it.
         moments = {key[:-8]: each.clone() for _, key, each in learner.optimizer.tensors() if key.endswith("/exp_avg")}

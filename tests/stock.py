@@ -2,17 +2,21 @@
 
 import copy
 import importlib.metadata
+from dataclasses import replace
 from pathlib import Path
+from random import Random
 
 import torch
 
 from helpers import make_config, noise
-from mmrl import Message
-from mmrl.core.video import Clip
+from mmrl import Completion, Context, Message, Sample
+from mmrl.core.segment import Segment
+from mmrl.core.trajectory import PreparedPrompt, RolloutGroup, SampleIndex, Trajectory
+from mmrl.core.video import Clip, ResizedMedia
 from mmrl.distributed.cluster import Cluster
-from mmrl.inference.sampling import Sampled, Sampling
+from mmrl.inference.sampling import Sampling
 from mmrl.learner.gradient import GradientPass
-from mmrl.learner.packing import Rollout
+from mmrl.learner.packing import merge_copies, pack
 from mmrl.models.loading import load_family, load_weights
 from mmrl.models.policy import Policy
 from mmrl.models.trainable import choose_trainable
@@ -75,8 +79,54 @@ def sampling(policy, size=4, longest=6, shortest=0, temperature=1.0, seed=0):
     return Sampling(size, longest, shortest, temperature, range(1000 * seed, 1000 * seed + 1000))
 
 
-def accumulate_gradient(policy, rollouts, config, foreign_sampler=False):
-    return GradientPass(policy, config, Cluster(), foreign_sampler).run(rollouts, policy.model.zero_grad)
+def make_group(prompt, turns, advantages, origin="fresh"):
+    """Each of `turns` is a segment, or a list of them."""
+    index, no_media = SampleIndex(0, 0, 0, 0.0), ResizedMedia([], [])
+    prepared = PreparedPrompt(index, Sample(), Context(None), True, [], no_media, prompt, Random(0))
+    trajectories = [
+        Trajectory(turn if isinstance(turn, list) else [turn], Completion("", advantage=advantage), origin)
+        for turn, advantage in zip(turns, advantages, strict=True)
+    ]
+    return RolloutGroup(prepared, trajectories)
+
+
+def turns_of(group):
+    return [segment for trajectory in group.trajectories for segment in trajectory.segments]
+
+
+def shifted(groups, gap):
+    """Copies whose sampler log-probs are `gap` higher."""
+
+    def shift(trajectory):
+        (turn,) = trajectory.segments
+        return replace(trajectory, segments=[replace(turn, logprobs=tuple(each + gap for each in turn.logprobs))])
+
+    return [replace(group, trajectories=list(map(shift, group.trajectories))) for group in groups]
+
+
+def micro_batches(groups, budget, skip_zero_advantage=False):
+    return pack(merge_copies(groups, skip_zero_advantage), budget)
+
+
+def accumulate_gradient(policy, rollouts, config, external_sampler=False):
+    gradient_pass = GradientPass(policy, config, Cluster(), external_sampler)
+    return gradient_pass.run(gradient_pass.pack(rollouts), policy.model.zero_grad)
+
+
+def conversation(family, first, reply, second):
+    """The stock model's inputs for a prompt, a reply and more of the user's, each with one image."""
+    token_inputs = {}
+    for name, later in second.token_inputs.items():
+        between = (
+            torch.tensor([reply]) if name == "input_ids" else torch.full((1, len(reply)), name == "attention_mask")
+        )
+        token_inputs[name] = torch.cat([first.token_inputs[name], between, later], dim=1)
+    pixels = {
+        name: torch.cat([first.media.inputs[name], later], dim=1 if family == "smolvlm" else 0)
+        for name, later in second.media.inputs.items()
+    }
+    ids = (*first.ids, *reply, *second.ids)
+    return replace(first, ids=ids, token_inputs=token_inputs, media=replace(first.media, inputs=pixels))
 
 
 def nudge(policy, size=0.02):
@@ -130,8 +180,8 @@ def stock_step(policy, config, prompts, groups):
                 losses = losses + config.algorithm.kl_coef * ((reference - logprobs).exp() - (reference - logprobs) - 1)
             (losses.sum() / total).backward()
             loss += losses.sum().item() / total
-            completions.append(Sampled(tuple(ids), tuple(logprobs.tolist()), (True,) * len(ids), False))
-        rollouts.append(Rollout(prompt, completions, [advantage for _, advantage in group]))
+            completions.append(Segment.of_turn(ids, logprobs.tolist()))
+        rollouts.append(make_group(prompt, completions, [advantage for _, advantage in group]))
     return rollouts, loss, gradients(current)
 
 

@@ -14,10 +14,9 @@ from mmrl.inference.sampling import finish
 from mmrl.inference.vllm.colocated import ColocatedSampler
 from mmrl.inference.vllm.engine import VllmEngine
 from mmrl.inference.vllm.requests import Rules, make_requests
-from mmrl.learner.packing import Rollout
 from mmrl.models.adapters import plain_weights
 from mmrl.models.loading import load_family
-from stock import MEDIA, accumulate_gradient, clip, encode, make_policy, model_with_merges, nudge, sampling
+from stock import MEDIA, accumulate_gradient, clip, encode, make_group, make_policy, model_with_merges, nudge, sampling
 
 HELD_OUT = "data.eval=[{recipe: {name: colours, seed: 1}}]"
 LIMITS = "data.max_prompt_tokens=1500", "model.dtype=float32", "rollout.temperature=0.6", "rollout.min_new_tokens=2"
@@ -35,7 +34,7 @@ def worst_gap(policy, config, prompts, groups):
     config.rollout.max_logprob_gap = 1e9
     for prompt, group in zip(prompts, groups, strict=True):
         for sampled in group:
-            found = accumulate_gradient(policy, [Rollout(prompt, [sampled], [1.0])], config).logprobs.cpu()
+            found = accumulate_gradient(policy, [make_group(prompt, [sampled], [1.0])], config).logprobs.cpu()
             gaps.append((found - torch.tensor(sampled.logprobs)).abs().max().item())
     return max(gaps)
 
@@ -52,7 +51,7 @@ def parity(sampler, policy, config, kinds=tuple(MEDIA)):
                     weight *= 1.5 if "visual" in name or "vision" in name else 1
             policy.version += 1
         groups = sampler.generate(prompts, sampling(policy, size=3, shortest=2, temperature=0.6))
-        sampler.rest()
+        sampler.free_memory()
         assert all(len(group) == 3 and len({each.ids for each in group}) > 1 for group in groups[:1])
         gaps[stage] = worst_gap(policy, config, prompts, groups)
         if earlier:
@@ -139,7 +138,7 @@ def freed_by_sleep(*model):
     sampler, policy, _ = _colocated(model)
     sampler.generate([encode(policy.family, "image")], sampling(policy))
     free, total = torch.cuda.mem_get_info()
-    sampler.rest()
+    sampler.free_memory()
     return (torch.cuda.mem_get_info()[0] - free) / total
 
 
@@ -197,8 +196,8 @@ def exported(*overrides):
     bias = dict.fromkeys(Rules.of(policy, sampling(policy)).banned_ids, -100)
     settings = vllm.SamplingParams(max_tokens=6, logprobs=0, logit_bias=bias, seed=0)
     request = {"prompt": prompt.text, "multi_modal_data": {"image": image}}
-    assert engine.generate(request, settings, use_tqdm=False)[0].prompt_token_ids == prompt.ids.tolist()
-    request["multi_modal_data"] = {"image": prompt.pictures[0]}  # its resampling filter is not quite Pillow's
+    assert engine.generate(request, settings, use_tqdm=False)[0].prompt_token_ids == list(prompt.ids)
+    request["multi_modal_data"] = {"image": prompt.media.pictures[0]}  # its resampling filter is not quite Pillow's
     output = engine.generate(request, settings, use_tqdm=False)[0].outputs[0]
     logprobs = [step[token].logprob for token, step in zip(output.token_ids, output.logprobs, strict=True)]
     sampled = finish(output.token_ids, logprobs, policy.end_ids)

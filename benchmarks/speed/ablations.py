@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from mmrl.inference.native.sampler import NativeSampler
 from mmrl.learner import gradient, passes
-from mmrl.learner.packing import Piece
+from mmrl.learner.packing import PackedGroup
 from mmrl.models import policy
 from mmrl_kernels import linear, reference
 from mmrl_kernels.fused_head import HeadOutput
@@ -28,19 +28,21 @@ def _separate_training_rows():
 
     def separately(*arguments, **options):
         batches = pack(*arguments, **options)
-        return [[Piece(piece.prompt, [each]) for piece in batch for each in piece.completions] for batch in batches]
+        return [
+            [PackedGroup(group.prompt, [one]) for group in batch for one in group.trajectories] for batch in batches
+        ]
 
     gradient.pack = separately
 
 
-def _tower_again_for_training():
+def _encoder_again_for_training():
     policy.Policy.cache_features = lambda self, prompts: None
     policy.Policy.features = lambda self, prompts: self._encode_media(prompts)
 
 
-def _tower_for_each_completion():
+def _encoder_for_each_completion():
     _separate_rollouts()
-    _tower_again_for_training()
+    _encoder_again_for_training()
 
 
 def _whole_logits():
@@ -55,8 +57,8 @@ ABLATIONS = {
     "nothing": lambda: None,
     "one prompt for the group in training": _separate_training_rows,
     "one prompt for the group in the rollout": _separate_rollouts,
-    "the rollout's tower features in training": _tower_again_for_training,
-    "both of the last two, so with a tower pass for each completion": _tower_for_each_completion,
+    "the rollout's vision features in training": _encoder_again_for_training,
+    "both of the last two, so with an encoder pass for each completion": _encoder_for_each_completion,
     "oneDNN's matrix products": lambda: setattr(linear, "onednn_fault", lambda: "turned off"),
     "the fused loss": _whole_logits,
 }

@@ -15,7 +15,7 @@ def step_floors(policy, config, groups, rates):
     text_config = policy.family.architecture.get_text_config()
     decoder = policy.family.language_model(policy.model)
     flops = DecoderFlops(decoder, policy.model.get_output_embeddings(), text_config, shares_prompts=True)
-    encoder = sum(policy.family.encoder_flops(policy.model, prompt) for prompt, _ in groups)
+    encoder = sum(policy.family.encoder_flops(policy.model, prompt.media) for prompt, _ in groups)
     prefill = sum(flops.linear(len(prompt), [1]) + flops.attention(len(prompt), []) for prompt, _ in groups)
     trained = sum(weight.numel() for weight in policy.trainable().values())
     return {

@@ -2,18 +2,19 @@
 
 import copy
 import random
+from types import SimpleNamespace
 
 import torch
 
 from measure import peak_bytes, timed
-from mmrl import Message
+from mmrl import Completion, Message
 from mmrl.algorithms.losses import kl_estimate
 from mmrl.config.loading import load_config
+from mmrl.core.segment import Segment
+from mmrl.core.trajectory import RolloutGroup, Trajectory
 from mmrl.core.video import Clip
 from mmrl.distributed.cluster import Cluster
-from mmrl.inference.sampling import Sampled
 from mmrl.learner.gradient import GradientPass
-from mmrl.learner.packing import Rollout
 from mmrl.models.loading import load_family, load_weights, pick_device, pick_dtype
 from mmrl.models.policy import Policy
 from with_mmrl import settings
@@ -38,12 +39,15 @@ def _result(run, model, prompt, repeats):
 def mmrl_pass(work, folder, steps):
     config, family, prompt, completions = _setup(work, folder)
     policy = Policy(family, config)
-    sampled = [Sampled(ids, (0.0,) * len(ids), (True,) * len(ids), True) for ids, _ in completions]
-    rollouts, gradient = (
-        [Rollout(prompt, sampled, [each for _, each in completions])],
-        GradientPass(policy, config, Cluster()),
+    trajectories = [
+        Trajectory([Segment.of_turn(ids, [0.0] * len(ids))], Completion("", advantage=advantage))
+        for ids, advantage in completions
+    ]
+    group = RolloutGroup(SimpleNamespace(segment=prompt), trajectories)  # the pass reads nothing else of a prompt
+    gradient = GradientPass(policy, config, Cluster())
+    return _result(
+        lambda: gradient.run(gradient.pack([group]), policy.model.zero_grad), policy.model, prompt, steps - 1
     )
-    return _result(lambda: gradient.run(rollouts, policy.model.zero_grad), policy.model, prompt, steps - 1)
 
 
 def stock_pass(work, folder, steps):

@@ -78,9 +78,7 @@ class TimedRun:
         self._policy.cache_features(prompts)  # as `generate` would first; a trained encoder runs within the prefill
         self._encoder_seconds = now() - start
         groups = self._generate(prompts, sampling)
-        self._groups = [
-            (prompt, [len(sampled.ids) for sampled in group]) for prompt, group in zip(prompts, groups, strict=True)
-        ]
+        self._groups = [(prompt, [len(turn) for turn in group]) for prompt, group in zip(prompts, groups, strict=True)]
         return groups
 
     def _step(self):

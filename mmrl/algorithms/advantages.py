@@ -1,85 +1,99 @@
-"""How much better than expected each completion did."""
+"""Advantages: a completion's reward, less a baseline, over a scale."""
 
-import math
 from collections.abc import Callable, Sequence
 from statistics import fmean, stdev, variance
 
 from mmrl.config.algorithm import AlgorithmConfig
-from mmrl.core.group import Group
+from mmrl.core.group import Group, is_flat
 
 Rewards = Sequence[Sequence[float]]  # one list for each of the step's groups
-TEMPORAL_BONUS = "temporal_bonus"  # the name of a completion's part
 _EPSILON = 1e-6
 
 
 def assign_advantages(groups: Sequence[Group], settings: AlgorithmConfig) -> None:
-    found = advantages([group.rewards for group in groups], settings.baseline, settings.scale)
-    for group, values in zip(groups, found, strict=True):
-        # Added after scaling, which would cancel a bonus that goes to every right answer.
-        bonuses = _centred(
-            [each.parts.get(TEMPORAL_BONUS, 0.0) * bool(settings.temporal) for each in group.completions]
-        )
-        weight = math.exp(1 - mean_accuracy(group)) if settings.difficulty_weights else 1.0
-        for completion, value, bonus in zip(group.completions, values, bonuses, strict=True):
-            completion.advantage = weight * (value + bonus)
+    """Sets the `advantage` of every completion. It takes all ranks' groups, as some baselines span the whole step."""
+    by_group = advantages([group.rewards for group in groups], settings.baseline, settings.scale)
+    for group, values in zip(groups, by_group, strict=True):
+        for completion, value in zip(group.completions, values, strict=True):
+            completion.advantage = value
 
 
 def advantages(rewards: Rewards, baseline: str = "group", scale: str = "group") -> list[list[float]]:
+    """Returns an advantage for each reward. The defaults give GRPO's `(reward - mean) / std` within each group."""
     if not rewards:
         return []
-    scaled = zip(_BASELINES[baseline](rewards), _SCALES[scale](rewards), strict=True)
-    return [[each / divisor for each in group] for group, divisor in scaled]
+    differences = _BASELINES[baseline](rewards)
+    divisors = _SCALES[scale](rewards)
+    return [[value / divisor for value in group] for group, divisor in zip(differences, divisors, strict=True)]
 
 
-def is_flat(rewards: Sequence[float]) -> bool:
-    return min(rewards) == max(rewards)
+def centred(values: Sequence[float]) -> list[float]:
+    """Subtracts the mean. Equal values give exactly 0, since scaling would blow up what rounding leaves."""
+    mean = values[0] if is_flat(values) else fmean(values)
+    return [value - mean for value in values]
 
 
-def mean_accuracy(group: Group) -> float:
-    """Of the model's own completions."""
-    return fmean(each.accuracy for each in group.completions if not each.given)
+def _group_baseline(rewards: Rewards) -> list[list[float]]:
+    return [centred(group) for group in rewards]
 
 
-def _centred(rewards: Sequence[float]) -> list[float]:
-    """Exactly 0 if they are all equal, where rounding would leave a little that scaling then blows up."""
-    mean = rewards[0] if is_flat(rewards) else fmean(rewards)
-    return [reward - mean for reward in rewards]
+def _leave_one_out_baseline(rewards: Rewards) -> list[list[float]]:
+    """Subtracts the mean of the group's other rewards, as RLOO does."""
+    return [[value * len(group) / (len(group) - 1) for value in centred(group)] for group in rewards]
 
 
-def _leave_one_out(rewards: Rewards) -> list[list[float]]:
-    return [[each * len(group) / (len(group) - 1) for each in _centred(group)] for group in rewards]
+def _batch_baseline(rewards: Rewards) -> list[list[float]]:
+    """Subtracts the mean of the whole step, as REINFORCE++ does."""
+    values = iter(centred(_flattened(rewards)))
+    return [[next(values) for _ in group] for group in rewards]
 
 
-def _against_the_batch(rewards: Rewards) -> list[list[float]]:
-    centred = iter(_centred(_joined(rewards)))
-    return [[next(centred) for _ in group] for group in rewards]
+def _group_std(rewards: Rewards) -> list[float]:
+    return [stdev(group) + _EPSILON for group in rewards]
 
 
-def _beta_densities(rewards: Rewards) -> list[float]:
-    """BNPO: each group's mean under a Beta distribution that is fitted to all the means."""
+def _batch_std(rewards: Rewards) -> list[float]:
+    return [stdev(_flattened(rewards)) + _EPSILON] * len(rewards)
+
+
+def _mean_above_lowest(rewards: Rewards) -> list[float]:
+    return [fmean(group) - min(group) + _EPSILON for group in rewards]
+
+
+def _beta_density(rewards: Rewards) -> list[float]:
+    """Returns BNPO's scale: the density of each group's mean under a Beta distribution that is fitted to all means."""
     from scipy.stats import beta
 
-    low, high = min(0.0, *_joined(rewards)), max(1.0, *_joined(rewards))  # shaping can leave 0 to 1
+    # Length shaping can take rewards outside 0 to 1.
+    low = min(0.0, *_flattened(rewards))
+    high = max(1.0, *_flattened(rewards))
     means = [(fmean(group) - low) / (high - low) for group in rewards]
     mean = fmean(means)
-    concentration = 0.0 if max(means) - min(means) < _EPSILON else max(0.0, mean * (1 - mean) / variance(means) - 1)
+    concentration = 0.0
+    if max(means) - min(means) >= _EPSILON:
+        concentration = max(0.0, mean * (1 - mean) / variance(means) - 1)
     densities = beta.pdf(means, 1 + concentration * mean / 3, 1 + concentration * (1 - mean) / 3)
-    return [max(float(each), _EPSILON) * (high - low) for each in densities]
+    return [max(float(density), _EPSILON) * (high - low) for density in densities]
 
 
-def _joined(rewards: Rewards) -> list[float]:
+def _no_scale(rewards: Rewards) -> list[float]:
+    return [1.0] * len(rewards)
+
+
+def _flattened(rewards: Rewards) -> list[float]:
     return [reward for group in rewards for reward in group]
 
 
+# The keys are the values of `algorithm.baseline` and `algorithm.scale`.
 _BASELINES: dict[str, Callable[[Rewards], list[list[float]]]] = {
-    "group": lambda rewards: list(map(_centred, rewards)),
-    "leave_one_out": _leave_one_out,
-    "batch": _against_the_batch,
+    "group": _group_baseline,
+    "leave_one_out": _leave_one_out_baseline,
+    "batch": _batch_baseline,
 }
 _SCALES: dict[str, Callable[[Rewards], list[float]]] = {
-    "group": lambda rewards: [stdev(group) + _EPSILON for group in rewards],
-    "batch": lambda rewards: [stdev(_joined(rewards)) + _EPSILON] * len(rewards),
-    "mean": lambda rewards: [fmean(group) - min(group) + _EPSILON for group in rewards],
-    "beta": _beta_densities,
-    "none": lambda rewards: [1.0] * len(rewards),
+    "group": _group_std,
+    "batch": _batch_std,
+    "mean": _mean_above_lowest,
+    "beta": _beta_density,
+    "none": _no_scale,
 }

@@ -1,42 +1,41 @@
-"""Writes the completion that a model is shown: the row's own, or its task's target."""
-
-from random import Random
+"""Demonstrations: the right completions that a cold start imitates, and that target injection shows."""
 
 from mmrl.core.errors import UserError
 from mmrl.core.group import Context
 from mmrl.core.sample import Sample
+from mmrl.core.segment import EncodedPrompt, Segment
 from mmrl.core.task import Task
+from mmrl.models.family import Family
 
-_NO_THOUGHT = "\n\n"
-
-
-def demonstration(
-    task: Task, sample: Sample, context: Context, think_opened: bool, thought_dropout: float, rng: Random
-) -> str:
-    if sample.completion is None:
-        return target_completion(task, sample, context, think_opened)
-    if not sample.completion.strip():
-        raise UserError("`completion` is empty; write one, or remove it to use the task's target")
-    thought, closed, rest = sample.completion.partition("</think>")
-    if not closed:
-        if "<think>" in thought:
-            raise UserError("`completion` leaves its <think> open; close it, and give the answer after it")
-        return _joined(None, sample.completion, think_opened)
-    kept = _NO_THOUGHT if rng.random() < thought_dropout else thought.lstrip().removeprefix("<think>")
-    return _joined(kept, rest, think_opened)
+EMPTY_THOUGHT = "\n\n"
 
 
 def target_completion(task: Task, sample: Sample, context: Context, think_opened: bool) -> str:
-    """In the form that the prompt asks for. A target has no reasoning, so any think block is empty."""
+    """Returns the task's target in the form that the prompt asks for. It has no reasoning, so any thought is empty."""
     if not sample.labelled:
         raise UserError("the row has neither a `completion` nor an `answer` to learn from")
     target = task.target(sample, context)
     if context.options.thinking:
-        return _joined(_NO_THOUGHT, f"<answer>{target}</answer>", think_opened)
-    return _joined(None, target, think_opened)
+        return with_thought(EMPTY_THOUGHT, f"<answer>{target}</answer>", think_opened)
+    return with_thought(None, target, think_opened)
 
 
-def _joined(thought: str | None, rest: str, think_opened: bool) -> str:
+def with_thought(thought: str | None, answer: str, think_opened: bool) -> str:
+    """Puts a think block before the answer, if there is a thought or the chat template has opened a block."""
     if thought is None and not think_opened:
-        return rest
-    return f"{'' if think_opened else '<think>'}{_NO_THOUGHT if thought is None else thought}</think>{rest}"
+        return answer
+    if thought is None:
+        thought = EMPTY_THOUGHT
+    opening = "" if think_opened else "<think>"
+    return f"{opening}{thought}</think>{answer}"
+
+
+def encode_demonstration(text: str, prompt: EncodedPrompt, family: Family) -> Segment:
+    """Returns the text as a turn of the model's. No sampler wrote it, so its log-probs are 0."""
+    ids = family.encode_reply(text)
+    length = len(prompt) + len(ids)
+    if length > family.context_length:
+        raise UserError(
+            f"prompt and completion have {length} tokens and the model takes {family.context_length}; shorten one"
+        )
+    return Segment.of_turn(ids, [0.0] * len(ids))

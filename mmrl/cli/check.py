@@ -1,7 +1,7 @@
-"""`mmrl check`: every row goes the way that it would in training, up to the model's weights."""
+"""`mmrl check` sends every row the way that it would go in training, up to where the model's weights are needed."""
 
 from collections import defaultdict
-from dataclasses import astuple, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from mmrl.core.errors import UserError, install_command, is_installed
 from mmrl.core.group import Completion, Group
 from mmrl.core.sample import media_of
 from mmrl.core.task import makes_problems
+from mmrl.core.trajectory import PreparedPrompt
 from mmrl.data.holdout import content_digest
 from mmrl.data.routing import Router
 from mmrl.data.source import Source, open_sources
@@ -25,160 +26,199 @@ from mmrl.models.family import SharingFamily
 from mmrl.models.loading import load_family
 from mmrl.reporting.contact_sheet import card, save_sheet
 from mmrl.rollout.loader import sweep
-from mmrl.rollout.prompts import Posed, prompt_limit
+from mmrl.rollout.prompts import prompt_limit
 from mmrl.scoring.scorer import Scorer
 from mmrl_rewards import extract_answer
 
 _CARDS_PER_SOURCE = 8
+_MOST_PICTURES_ON_A_CARD = 17
 _SHARED_MEDIA_SHOWN = 10
 
 
 @dataclass
 class _Findings:
-    bad: int = 0
+    """What was found in one source. The lists have an entry for each usable row."""
+
+    bad_rows: int = 0
     prompt_tokens: list[int] = field(default_factory=list)
     target_tokens: list[int] = field(default_factory=list)
 
 
 def check_stages(config: Config, limit: int | None, gpus: int | None) -> None:
     """Prints its findings, and raises UserError unless every row is usable."""
-    bad = 0
+    bad_rows = 0
     for stage in stages_of(config):
         if stage.name:
             _say(f"Stage {stage.name}")
-        bad += _Checker(stage.config, limit, gpus).run(f"check-{stage.name}.png" if stage.name else "check.png")
-    if bad:
-        raise UserError(f"{bad:,} row(s) cannot be used; each is listed above with its mend")
+        picture_name = f"check-{stage.name}.png" if stage.name else "check.png"
+        bad_rows += _Checker(stage.config, limit, gpus).run(picture_name)
+    if bad_rows:
+        raise UserError(f"{bad_rows:,} row(s) cannot be used; each is listed above with how to fix it")
     _say("Every row that was checked is usable.")
 
 
 class _Checker:
+    """Checks one stage."""
+
     def __init__(self, config: Config, limit: int | None, gpus: int | None) -> None:
+        self._config = config
+        self._limit = limit
         self._gpus = gpus or config.distributed.processes or process_count(None)
-        self._config, self._limit, self._router = config, limit, Router(config.tasks)
+        self._router = Router(config.tasks)
         self._scorer = Scorer(self._router.tasks, stop_on_errors=False)
-        self._media: dict[str, dict[Any, str]] = defaultdict(dict)  # by side: each content's first row
+        # For "train" and for "eval", the first row that shows each image or video, by the digest of its content.
+        self._media: dict[str, dict[Any, str]] = defaultdict(dict)
         self._cards: list[Image.Image] = []
         self._training, self._evaluation = open_sources(config, self._router)
         self._family = load_family(config.model)
         prompt_limit(self._family, config)
 
-    def run(self, picture: str) -> int:
-        """The number of bad rows."""
-        bad = longest = 0
+    def run(self, picture_name: str) -> int:
+        """Returns the number of bad rows."""
+        bad_rows = 0
+        longest_prompt = 0
         for side, sources in [("train", self._training), ("eval", self._evaluation)]:
             for source in sources:
                 findings = self._check_source(side, source)
                 self._summarise(side, source, findings)
-                bad, longest = bad + findings.bad, max([longest, *findings.prompt_tokens])
-        self._estimate_memory(longest)
+                bad_rows += findings.bad_rows
+                longest_prompt = max([longest_prompt, *findings.prompt_tokens])
+        self._estimate_memory(longest_prompt)
         self._report_shared_media()
         if self._cards and self._config.output:
-            save_sheet(self._cards, sheet := self._config.output / picture)
+            sheet = self._config.output / picture_name
+            save_sheet(self._cards, sheet)
             _say(f"What the model will see is in {sheet}. Labels are drawn in green.")
-        return bad
+        return bad_rows
 
     def _check_source(self, side: str, source: Source) -> _Findings:
         findings = _Findings()
 
         def report(problem: str) -> None:
-            findings.bad += 1
+            findings.bad_rows += 1
             _say(problem)
 
         rows = range(min(len(source), self._limit or len(source)))
         stride = max(1, len(rows) // _CARDS_PER_SOURCE)
-        for index, posed in sweep(source, rows, self._family, self._config, training=True):
-            if isinstance(posed, UserError):
-                report(str(posed))
+        for row, prompt in sweep(source, rows, self._family, self._config, training=True):
+            if isinstance(prompt, UserError):
+                report(str(prompt))
                 continue
             try:
-                target = self._checked_target(posed)
+                target = self._checked_target(prompt)
             except UserError as error:
-                report(f"{posed.sample.origin}: {error}")
+                report(f"{prompt.sample.origin}: {error}")
                 continue
-            findings.prompt_tokens.append(len(posed.prompt))
+            findings.prompt_tokens.append(len(prompt.segment))
             if target is not None:
                 findings.target_tokens.append(len(self._family.tokenizer.encode(target, add_special_tokens=False)))
-            original = source.sample(index)
+            original = source.sample(row)
             for media in media_of(original):
                 self._media[side].setdefault(content_digest(media), original.origin)
-            if index % stride == 0 and index // stride < _CARDS_PER_SOURCE:
-                self._cards.append(self._card(f"{side}: {source.name}", posed, target))
+            if row % stride == 0 and row // stride < _CARDS_PER_SOURCE:
+                self._cards.append(self._card(f"{side}: {source.name}", prompt, target))
         return findings
 
-    def _checked_target(self, posed: Posed) -> str | None:
-        if not posed.sample.labelled:
+    def _checked_target(self, prompt: PreparedPrompt) -> str | None:
+        """Returns the task's ideal answer to a labelled row. Raises UserError if that does not earn the full score."""
+        if not prompt.sample.labelled:
             return None
-        completion = Completion(self._router.tasks[posed.sample.task].target(posed.sample, posed.context))
-        self._scorer.score([Group(posed.sample, posed.context, [completion])], [False])
+        completion = Completion(self._router.tasks[prompt.sample.task].target(prompt.sample, prompt.context))
+        self._scorer.score([Group(prompt.sample, prompt.context, [completion])], [False])
         if completion.accuracy < 1 - 1e-9:
             outcome = f"raises {completion.error}" if completion.error else f"scores {completion.accuracy:.3g}, not 1"
-            raise UserError(
-                f"its own target {completion.text[:80]!r} {outcome}; mend the label, or the task's `target`"
-            )
+            raise UserError(f"its own target {completion.text[:80]!r} {outcome}; fix the label, or the task's `target`")
         return completion.text
 
-    def _card(self, title: str, posed: Posed, target: str | None) -> Image.Image:
-        sample, pictures = posed.sample, posed.prompt.pictures[:: len(posed.prompt.pictures) // 17 + 1]
-        answer = target and extract_answer(target)
-        task = self._router.tasks[sample.task]
+    def _card(self, title: str, prompt: PreparedPrompt, target: str | None) -> Image.Image:
+        """Returns a row's entry in the contact sheet: its pictures, with the label drawn on, and a caption."""
+        sample = prompt.sample
+        shown = prompt.segment.media.pictures if prompt.segment.media else []
+        pictures = shown[:: len(shown) // _MOST_PICTURES_ON_A_CARD + 1]
+        drawing = self._drawn_label(prompt, target)
+        if drawing and (sample.videos or makes_problems(self._router.tasks[sample.task])):
+            pictures.append(drawing)  # it may show the solution, and not the problem
+        elif drawing:
+            pictures = [drawing.resize(pictures[0].size) if len(pictures) == 1 else drawing]
+        sizes = ", ".join(dict.fromkeys(f"{picture.width} x {picture.height}" for picture in shown))
+        question = sample.messages[-1].content if sample.messages else sample.question
+        captions = [f"{title}, {sample.id}"[:48]]
+        if sizes:
+            captions.append(sizes[:48])
+        if question:
+            captions.append(f"Q: {question}")
+        if target:
+            captions.append(f"A: {target}")
+        return card(pictures, captions)
+
+    def _drawn_label(self, prompt: PreparedPrompt, target: str | None) -> Image.Image | None:
+        sample = prompt.sample
+        answer = extract_answer(target) if target else None
+        if not answer:
+            return None
         try:
-            drawn = answer and task.draw(sample, answer, posed.context)
+            drawing = self._router.tasks[sample.task].draw(sample, answer, prompt.context)
         except Exception as error:
             _say(f"warning: {sample.origin} cannot be drawn by task {sample.task} ({type(error).__name__}: {error})")
-            drawn = None
-        if isinstance(drawn, Image.Image):
-            if sample.videos or makes_problems(task):  # it may show the solution, not the problem
-                pictures = [*pictures, drawn]
-            else:
-                pictures = [drawn.resize(pictures[0].size) if len(pictures) == 1 else drawn]
-        sizes = ", ".join(dict.fromkeys(f"{each.width} x {each.height}" for each in posed.prompt.pictures))
-        question = sample.messages[-1].content if sample.messages else sample.question
-        captions = f"{title}, {sample.id}"[:48], sizes[:48], question and f"Q: {question}", target and f"A: {target}"
-        return card(pictures, list(filter(None, captions)))
+            return None
+        return drawing if isinstance(drawing, Image.Image) else None
 
     def _summarise(self, side: str, source: Source, findings: _Findings) -> None:
-        checked = findings.bad + len(findings.prompt_tokens)
-        counts = f"{len(source):,} rows" + (f", {checked:,} checked" if checked < len(source) else "")
-        _say(f"{side} {source.name}: {counts}, {checked - findings.bad:,} usable, {findings.bad:,} bad")
+        usable = len(findings.prompt_tokens)
+        checked = usable + findings.bad_rows
+        counts = f"{len(source):,} rows"
+        if checked < len(source):
+            counts += f", {checked:,} checked"
+        _say(f"{side} {source.name}: {counts}, {usable:,} usable, {findings.bad_rows:,} bad")
         for name, lengths in [("prompt", findings.prompt_tokens), ("target", findings.target_tokens)]:
             if lengths:
                 least, median, high, most = np.percentile(lengths, [0, 50, 95, 100])
                 _say(f"  {name} tokens: min {least:.0f}, median {median:.0f}, 95% {high:.0f}, max {most:.0f}")
-        if over := sum(length > self._config.rollout.max_new_tokens for length in findings.target_tokens):
+        over = sum(length > self._config.rollout.max_new_tokens for length in findings.target_tokens)
+        if over:
             _say(
                 f"  warning: {over:,} target(s) are longer than rollout.max_new_tokens, so no completion can reach them"
             )
 
     def _estimate_memory(self, prompt_tokens: int) -> None:
-        config, gpus = self._config, self._gpus
-        stage = zero_stage(config, gpus, isinstance(self._family, SharingFamily))
-        if stage:
-            deepspeed_settings(config, stage, config.model.dtype != "float32")
+        config = self._config
+        zero = zero_stage(config, self._gpus, isinstance(self._family, SharingFamily))
+        if zero:
+            deepspeed_settings(config, zero, config.model.dtype != "float32")  # refuses a faulty DeepSpeed file
         backend = pick_backend(config, self._family, on_a_gpu=True)
-        for package, is_needed in {"deepspeed": stage, "vllm": backend == "vllm"}.items():
+        for package, is_needed in {"deepspeed": zero, "vllm": backend == "vllm"}.items():
             if is_needed and not is_installed(package):
                 _say(f"warning: training needs {package}, which is not installed here: {install_command(package)}")
-        found = estimate_memory(config, self._family, gpus, stage, prompt_tokens, backend)
-        peak, *parts = (f"{size / 2**30:.1f}" for size in (found.peak, *astuple(found)))
-        setup = f"each of {gpus} GPUs" if gpus > 1 else "one GPU"
-        _say(f"A rough estimate of the memory on {setup}{f' under ZeRO-{stage}' * bool(stage)}: {peak} GiB")
-        _say("  weights {}, optimiser {}, and the larger of training {} and rollout {}".format(*parts))
+        estimate = estimate_memory(config, self._family, self._gpus, zero, prompt_tokens, backend)
+        setup = f"each of {self._gpus} GPUs" if self._gpus > 1 else "one GPU"
+        if zero:
+            setup += f" under ZeRO-{zero}"
+        _say(f"A rough estimate of the memory on {setup}: {_gib(estimate.peak)} GiB")
+        _say(
+            f"  weights {_gib(estimate.weights)}, optimiser {_gib(estimate.optimizer)}, and the larger of training "
+            f"{_gib(estimate.training_pass)} and rollout {_gib(estimate.rollout)}"
+        )
         if backend == "vllm":
             share = config.rollout.vllm.share(colocated=True)
-            card = max(found.peak, (found.weights + found.optimizer) / (1 - share), found.rollout / share) / 2**30
-            _say(f"  with rollout.vllm.gpu_memory={share:g} for vLLM and its cache, a card needs over {card:.1f} GiB")
+            beside_vllm = (estimate.weights + estimate.optimizer) / (1 - share)
+            needed = max(estimate.peak, beside_vllm, estimate.rollout / share)
+            _say(
+                f"  with rollout.vllm.gpu_memory={share:g} for vLLM and its cache, a card needs over {_gib(needed)} GiB"
+            )
 
     def _report_shared_media(self) -> None:
-        shared = [
-            (self._media["train"][key], row) for key, row in self._media["eval"].items() if key in self._media["train"]
-        ]
+        training = self._media["train"]
+        shared = [(training[digest], row) for digest, row in self._media["eval"].items() if digest in training]
         if shared:
             _say(
                 f"warning: {len(shared):,} media file(s) are shared by train and eval; a source's `holdout` avoids that"
             )
-        for trained, evaluated in shared[:_SHARED_MEDIA_SHOWN]:
-            _say(f"  {trained} and {evaluated}")
+        for training_row, evaluation_row in shared[:_SHARED_MEDIA_SHOWN]:
+            _say(f"  {training_row} and {evaluation_row}")
+
+
+def _gib(size: float) -> str:
+    return f"{size / 2**30:.1f}"
 
 
 def _say(text: str) -> None:

@@ -1,4 +1,4 @@
-"""What to do when the device runs out of memory."""
+"""Tells the user which settings to change when the device runs out of memory."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,9 +20,10 @@ _ADVICE = {
 
 @contextmanager
 def oom_hint(phase: str) -> Iterator[None]:
+    """Turns running out of memory into a UserError with the advice for that phase of a step."""
     try:
         yield
     except torch.OutOfMemoryError as error:
         raise UserError(
-            f"out of memory in {phase}; {_ADVICE[phase]}. `mmrl check` estimates the need.\n{str(error)[:300]}"
+            f"out of memory in {phase}; {_ADVICE[phase]}. `mmrl check` estimates the memory.\n{str(error)[:300]}"
         ) from None

@@ -1,4 +1,4 @@
-"""Every draw follows from the run's seed and its purpose, so a checkpoint needs no generator's state."""
+"""Derives every random number from the run's seed and its purpose, so that a checkpoint needs no generator's state."""
 
 import hashlib
 import random
@@ -10,13 +10,15 @@ import torch
 
 
 def derive_seed(*parts: object) -> int:
+    """Returns a 56-bit seed that depends on all the parts, and is the same in every process."""
     return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:7])
 
 
 @contextmanager
 def global_generators(seed: int) -> Iterator[None]:
-    """For plugins that draw from Python's, NumPy's or torch's own. The caller's states come back afterwards."""
-    python, numpy = random.getstate(), np.random.get_state()
+    """Seeds Python's, NumPy's and torch's global generators for plugins that use them, and restores them afterwards."""
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
     try:
         with torch.random.fork_rng(devices=[]):
             random.seed(seed)
@@ -24,5 +26,5 @@ def global_generators(seed: int) -> Iterator[None]:
             torch.default_generator.manual_seed(seed)
             yield
     finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)

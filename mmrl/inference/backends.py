@@ -1,4 +1,4 @@
-"""Picks the sampler."""
+"""Picks the sampler that `rollout.backend` asks for."""
 
 from mmrl.config.schema import Config
 from mmrl.core.console import notice
@@ -8,12 +8,12 @@ from mmrl.inference.generic import GenericSampler
 from mmrl.inference.native.sampler import NativeSampler
 from mmrl.inference.sampling import Sampler
 from mmrl.inference.vllm.colocated import ColocatedSampler
-from mmrl.inference.vllm.remote import RemoteSampler
 from mmrl.models.family import Family
 from mmrl.models.policy import Policy
 
 
 def pick_backend(config: Config, family: Family, on_a_gpu: bool) -> str:
+    """Resolves `auto`, which is vLLM wherever that is installed, has a GPU and can run the model."""
     if config.rollout.backend != "auto":
         return config.rollout.backend
     if not on_a_gpu or not is_installed("vllm"):
@@ -27,8 +27,12 @@ def pick_backend(config: Config, family: Family, on_a_gpu: bool) -> str:
 
 
 def make_sampler(backend: str, policy: Policy, config: Config, cluster: Cluster) -> Sampler:
-    if backend != "builtin":
-        return (ColocatedSampler if backend == "vllm" else RemoteSampler)(policy, config, cluster)
+    if backend == "vllm":
+        return ColocatedSampler(policy, config, cluster)
+    if backend == "server":
+        from mmrl.inference.vllm.remote import RemoteSampler  # no other run needs an HTTP client
+
+        return RemoteSampler(policy, config, cluster)
     if policy.shares_prompts:
         return NativeSampler(policy, config.rollout.batch_size, config.train.micro_batch_tokens)
     return GenericSampler(policy)

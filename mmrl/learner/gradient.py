@@ -1,4 +1,4 @@
-"""The gradient of one update: shared out over the ranks, and split to fit in memory."""
+"""Computes the gradient of one update: shared out over the ranks, and split into micro-batches that fit in memory."""
 
 import math
 from collections import Counter
@@ -11,143 +11,171 @@ from torch import Tensor
 
 from mmrl.config.schema import Config
 from mmrl.core.console import notice
+from mmrl.core.trajectory import RolloutGroup
 from mmrl.distributed.balance import balanced
 from mmrl.distributed.cluster import Cluster
 from mmrl.learner.lockstep import padded
-from mmrl.learner.objective import Objective
-from mmrl.learner.packing import Piece, Rollout, pack
-from mmrl.learner.passes import MicroBatch, run_pass
-from mmrl.learner.train_batch import Lesson, TokenValues
+from mmrl.learner.objective import EntropyFilter, Objective
+from mmrl.learner.packing import PackedGroup, merge_copies, pack, token_count
+from mmrl.learner.passes import MicroBatch, forward_backward
+from mmrl.learner.train_batch import TrainBatch
 from mmrl.models.policy import Policy
 
 _Result = TypeVar("_Result")
-_OF_THE_SAMPLER = "logprob_gap", "importance_capped"
+_SAMPLER_METRICS = "logprob_gap", "importance_capped"  # means over the tokens that were sampled in this step
 
 
 @dataclass(frozen=True)
-class Gradient:
+class PassResult:
+    """What a training pass has measured. The gradient itself is in the weights' `grad`."""
+
     metrics: dict[str, float]
-    logprobs: Tensor  # of the tokens that this rank computed
-    lesson: Lesson
+    logprobs: Tensor  # of this rank's loss rows
 
 
 class GradientPass:
-    """Each rank adds its share of the gradient of the whole step's loss."""
+    """Each rank adds its share of the gradient of the whole step's loss. All ranks call each method together."""
 
-    def __init__(self, policy: Policy, config: Config, cluster: Cluster, foreign_sampler: bool = False) -> None:
-        self._policy, self._config, self._cluster, self._foreign = policy, config, cluster, foreign_sampler
-        self._objective = Objective(policy, config, cluster, foreign_sampler)
-        self._budget, self._skips = config.train.micro_batch_tokens, not config.algorithm.needs_every_token
+    def __init__(self, policy: Policy, config: Config, cluster: Cluster, external_sampler: bool = False) -> None:
+        self._policy = policy
+        self._config = config
+        self._cluster = cluster
+        self._external_sampler = external_sampler
+        self._objective = Objective(policy, config, cluster, external_sampler)
+        self._budget = config.train.micro_batch_tokens  # halved whenever memory runs out
 
-    def run(self, rollouts: Sequence[Rollout], zero_gradients: Callable[[], None]) -> Gradient:
-        own = [completion for rollout in rollouts for completion in rollout.completions]
-        tokens, completions = zip(
-            *self._cluster.all_gather((sum(sum(each.trained) for each in own), len(own))), strict=True
+    def pack(self, groups: Sequence[RolloutGroup]) -> TrainBatch:
+        """Merges equal trajectories, moves groups between ranks to even out their tokens, and makes micro-batches."""
+        trained_tokens = 0
+        unshared_tokens = 0
+        for group in groups:
+            for trajectory in group.trajectories:
+                trained_tokens += sum(sum(segment.loss_mask) for segment in trajectory.segments)
+                unshared_tokens += len(group.prompt.segment) + sum(map(len, trajectory.segments)) - 1
+        counts = self._cluster.all_gather((trained_tokens, sum(len(group.trajectories) for group in groups)))
+        packed = merge_copies(groups, skip_zero_advantage=not self._config.algorithm.needs_every_token)
+        packed = balanced(self._cluster, packed, lambda group: token_count(pack([group], self._budget)))
+        train_batch = TrainBatch(
+            groups=packed or self._probe(groups),
+            trained_tokens=max(1, sum(tokens for tokens, _ in counts)),
+            trajectory_count=max(1, sum(trajectories for _, trajectories in counts)),
+            unshared_tokens=unshared_tokens,
         )
-        separate = sum(len(each.prompt) + len(one.ids) - 1 for each in rollouts for one in each.completions)
-        rollouts = balanced(self._cluster, rollouts, lambda each: _size(pack([each], self._budget, self._skips)))
-        lesson = Lesson(rollouts, max(1, sum(tokens)), max(1, sum(completions)), separate)
-        self._pack(lesson)
-        return self.repeat(lesson, zero_gradients)
+        self._make_micro_batches(train_batch)
+        return train_batch
 
-    def repeat(self, lesson: Lesson, zero_gradients: Callable[[], None]) -> Gradient:
-        """On the weights as they are now."""
+    def run(self, train_batch: TrainBatch, zero_gradients: Callable[[], None]) -> PassResult:
+        """Computes the loss and its gradient, on the weights as they are now."""
+        entropy_filter = None
+        if self._config.algorithm.high_entropy_share < 1:
+            entropies = self._within_memory(train_batch, self._objective.entropies)
+            entropy_filter = self._objective.entropy_filter(self._micro_batches(train_batch), entropies)
 
-        def measure(batches: Sequence[MicroBatch]) -> tuple[Sequence[MicroBatch], TokenValues | None]:
-            return batches, self._objective.entropies(batches)
+        def accumulate(batches: Sequence[MicroBatch]) -> PassResult:
+            zero_gradients()  # a try that ran out of memory may have left part of a gradient
+            return self._accumulate(train_batch, batches, entropy_filter)
 
-        def accumulate(batches: Sequence[MicroBatch]) -> tuple[dict[str, float], Tensor]:
-            zero_gradients()
-            return self._accumulate(lesson, batches, entropies, threshold) if batches else ({}, torch.empty(0))
-
-        measured, entropies = self._fitting(lesson, measure)
-        threshold = self._objective.entropy_threshold(measured, entropies)
-        sums, logprobs = self._fitting(lesson, accumulate, measured)
-        counts = {"computed": _size(lesson.batches), "separate": lesson.separate}
-        metrics = self._metrics(self._cluster.all_gather(sums | counts), is_first=not lesson.passes)
-        lesson.passes += 1
-        return Gradient(metrics, logprobs, lesson)
+        local = self._within_memory(train_batch, accumulate)
+        metrics = self._metrics_of_all_ranks(train_batch, local.metrics)
+        self._check_gap(metrics.get("logprob_gap", 0.0))
+        train_batch.passes_done += 1
+        return PassResult(metrics, local.logprobs)
 
     def _accumulate(
-        self, lesson: Lesson, batches: Sequence[MicroBatch], entropies: TokenValues | None, threshold: float
-    ) -> tuple[dict[str, float], Tensor]:
-        losses = self._objective.losses(lesson, batches, entropies, threshold)
+        self, train_batch: TrainBatch, batches: Sequence[MicroBatch], entropy_filter: EntropyFilter | None
+    ) -> PassResult:
+        """Adds this rank's gradient. The metrics that it returns are still sums."""
+        if not batches:
+            return PassResult({}, torch.empty(0))
+        losses = self._objective.losses(train_batch, batches, entropy_filter)
         with torch.enable_grad():
-            outputs = run_pass(self._policy, batches, losses)
-        self._objective.remember(lesson, batches, outputs)
-        found = [
-            item
-            for each in map(self._objective.sums, (each.rows for each in batches), losses, outputs)
-            for item in each.items()
-        ]
+            outputs = forward_backward(self._policy, batches, losses)
+        self._objective.keep_old_logprobs(train_batch, batches, outputs)
+        names = []
+        values = []
+        for batch, loss, output in zip(batches, losses, outputs, strict=True):
+            for name, value in self._objective.metric_sums(batch.rows, loss, output).items():
+                names.append(name)
+                values.append(value.float())
         sums = Counter[str]()
-        for (name, _), value in zip(found, torch.stack([value.float() for _, value in found]).tolist(), strict=True):
+        for name, value in zip(names, torch.stack(values).tolist(), strict=True):  # one wait for the device
             sums[name] += value
-        return dict(sums), torch.cat([output.logprobs for output in outputs])
+        return PassResult(dict(sums), torch.cat([output.logprobs for output in outputs]))
 
-    def _fitting(
-        self, lesson: Lesson, work: Callable[[Sequence[MicroBatch]], _Result], batches: Sequence[MicroBatch] = ()
-    ) -> _Result:
-        """Tries again with smaller micro-batches for as long as memory runs out."""
+    def _within_memory(self, train_batch: TrainBatch, work: Callable[[Sequence[MicroBatch]], _Result]) -> _Result:
+        """Runs `work`, and runs it again with smaller micro-batches for as long as memory runs out."""
         while True:
             try:
-                return work(batches or list(map(self._objective.micro_batch, lesson.batches)))
+                return work(self._micro_batches(train_batch))
             except torch.OutOfMemoryError:
-                if not self._shrink(lesson):
+                if not self._can_shrink(train_batch):
                     raise
-            batches = ()
+            largest = max(token_count([groups]) for groups in train_batch.micro_batches)
+            self._budget = max(1, min(self._budget, largest) // 2)
+            notice(f"Out of memory; going on with train.micro_batch_tokens={self._budget}.", from_any_rank=True)
+            self._make_micro_batches(train_batch)
             torch.cuda.empty_cache()
 
-    def _metrics(self, by_rank: Sequence[dict[str, float]], is_first: bool) -> dict[str, float]:
+    def _can_shrink(self, train_batch: TrainBatch) -> bool:
+        if self._policy.sharding.lockstep:  # the other ranks are waiting inside this pass
+            return False
+        return len(pack(train_batch.groups, budget=1)) > len(train_batch.micro_batches)
+
+    def _make_micro_batches(self, train_batch: TrainBatch) -> None:
+        train_batch.micro_batches = pack(train_batch.groups, self._budget)
+        if self._policy.sharding.lockstep:
+            train_batch.micro_batches = padded(train_batch.micro_batches, self._policy, self._cluster)
+
+    def _micro_batches(self, train_batch: TrainBatch) -> list[MicroBatch]:
+        return [self._objective.micro_batch(groups) for groups in train_batch.micro_batches]
+
+    def _probe(self, groups: Sequence[RolloutGroup]) -> list[PackedGroup]:
+        """Returns one trajectory without an advantage, on which to measure an external sampler's log-prob gap.
+
+        Broken weights write nonsense and so give flat groups, which are skipped and would never show their gap.
+        """
+        if not self._external_sampler or not groups:
+            return []
+        first = groups[0].trajectories[0]
+        weightless = replace(first, completion=replace(first.completion, advantage=0.0))
+        return merge_copies([RolloutGroup(groups[0].prompt, [weightless])], skip_zero_advantage=False)
+
+    def _metrics_of_all_ranks(self, train_batch: TrainBatch, local_sums: dict[str, float]) -> dict[str, float]:
+        counts = {"computed": token_count(train_batch.micro_batches), "unshared": train_batch.unshared_tokens}
+        by_rank = self._cluster.all_gather(local_sums | counts)
         sums = Counter[str]()
-        for own in by_rank:
-            sums.update(own)
+        for rank_sums in by_rank:
+            sums.update(rank_sums)
         metrics: dict[str, float] = {"loss": float(sums.pop("loss", 0)), "tokens/computed": sums.pop("computed")}
-        metrics["tokens/saved"] = sums.pop("separate") - metrics["tokens/computed"]
+        metrics["tokens/saved"] = sums.pop("unshared") - metrics["tokens/computed"]
         if len(by_rank) > 1:
-            metrics["tokens/busiest_rank"] = max(own["computed"] for own in by_rank)
-        tokens, fresh = sums.pop("tokens", 0), sums.pop("fresh", 0) * is_first
-        counts = {name: fresh if name in _OF_THE_SAMPLER else tokens for name in sums}
-        metrics |= {name: sums[name] / count for name, count in counts.items() if count}
-        self._check_gap(metrics.get("logprob_gap", 0.0))
+            metrics["tokens/busiest_rank"] = max(rank_sums["computed"] for rank_sums in by_rank)
+        tokens = sums.pop("tokens", 0)
+        fresh_tokens = sums.pop("fresh", 0)
+        if train_batch.passes_done:  # after an update, the gap no longer says anything about the sampler
+            fresh_tokens = 0
+        for name, total in sums.items():
+            count = fresh_tokens if name in _SAMPLER_METRICS else tokens
+            if count:
+                metrics[name] = total / count
         return metrics
 
     def _check_gap(self, gap: float) -> None:
+        """Stops the run before the update if the sampler and the trainer disagree about the same tokens."""
         settings = self._config.rollout
         # A low temperature scales errors too. A gap that is not a number comes with a gradient that is skipped.
         if gap <= settings.max_logprob_gap / min(1.0, settings.temperature) or math.isnan(gap):
             return
-        cause = (
-            "vLLM has not got the trainer's weights, or prepares media or positions in another way. Read its warnings "
-            "above, and compare with rollout.backend=builtin"
-            if self._foreign
-            else "They do not see the same weights, media or positions. Try model.dtype=float32 to rule out rounding"
-        )
-        lag = " With overlap, one update's change counts too; lower train.learning_rate." * settings.server.overlap
+        if self._external_sampler:
+            advice = (
+                "vLLM has not got the trainer's weights, or prepares media or positions in another way. Read its "
+                "warnings above, and compare with rollout.backend=builtin."
+            )
+        else:
+            advice = "They see other weights, media or positions. Try model.dtype=float32 to rule out rounding."
+        if settings.server.overlap:
+            advice += " With overlap, the change of one update counts too; lower train.learning_rate."
         raise RuntimeError(
             f"sampler and trainer log-probs differ by {gap:.2f} per token, which is over rollout.max_logprob_gap, so "
-            f"no update was made. {cause}.{lag}"
+            f"no update was made. {advice}"
         )
-
-    def _pack(self, lesson: Lesson) -> None:
-        batches = pack(lesson.rollouts, self._budget, self._skips) or self._probe(lesson.rollouts)
-        lesson.batches = padded(batches, self._policy, self._cluster) if self._policy.sharding.lockstep else batches
-
-    def _probe(self, rollouts: Sequence[Rollout]) -> list[list[Piece]]:
-        """Broken weights write nonsense and so give flat groups, which would otherwise never show their gap."""
-        first = [replace(each, completions=each.completions[:1], advantages=[0.0]) for each in rollouts[:1]]
-        return pack(first if self._foreign else [], self._budget, skip_zero_advantage=False)
-
-    def _shrink(self, lesson: Lesson) -> bool:
-        """Halves the token budget, unless other ranks are waiting inside this pass or nothing can be split further."""
-        largest = max((_size([batch]) for batch in lesson.batches), default=0)
-        if self._policy.sharding.lockstep or len(pack(lesson.rollouts, 1, self._skips)) <= len(lesson.batches):
-            return False
-        self._budget = max(1, min(self._budget, largest) // 2)
-        notice(f"Out of memory; going on with train.micro_batch_tokens={self._budget}.", from_any_rank=True)
-        self._pack(lesson)
-        return True
-
-
-def _size(batches: Sequence[Sequence[Piece]]) -> int:
-    return sum(len(piece) for batch in batches for piece in batch if not piece.is_filler)

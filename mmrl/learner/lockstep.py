@@ -1,4 +1,4 @@
-"""Under ZeRO, ranks must run equally many micro-batches, and a trained tower equally often in each."""
+"""Pads each rank's micro-batches for ZeRO, under which all ranks must call the same modules in the same order."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -6,25 +6,32 @@ from collections.abc import Sequence
 from PIL import Image
 
 from mmrl.core.sample import IMAGE_MARKER, Message
+from mmrl.core.segment import Segment
 from mmrl.distributed.cluster import Cluster
-from mmrl.inference.sampling import Sampled
-from mmrl.learner.packing import Distinct, Piece
+from mmrl.learner.packing import PackedGroup, PackedTrajectory
 from mmrl.models.policy import Policy
 
 
-def padded(batches: Sequence[list[Piece]], policy: Policy, cluster: Cluster) -> list[list[Piece]]:
-    by_rank = cluster.all_gather([sum(bool(piece.prompt.media_key) for piece in batch) for batch in batches])
-    filler, result = _filler(policy), []
-    for number in range(max(1, *map(len, by_rank))):
-        media = [own[number] if number < len(own) else 0 for own in by_rank]
-        batch = batches[number] if number < len(batches) else []
-        missing = max(1, *media) - media[cluster.rank] if policy.family.limits.train_vision else not batch
-        result.append([*batch, *[filler] * missing])
+def padded(micro_batches: Sequence[list[PackedGroup]], policy: Policy, cluster: Cluster) -> list[list[PackedGroup]]:
+    """Adds fillers, so that all ranks run equally many micro-batches, and a trained vision encoder equally often."""
+    encoder_calls = [sum(len(group.media_segments) for group in groups) for groups in micro_batches]
+    calls_by_rank = cluster.all_gather(encoder_calls)
+    filler = _filler(policy)
+    result = []
+    for number in range(max(1, *map(len, calls_by_rank))):
+        groups = micro_batches[number] if number < len(micro_batches) else []
+        if policy.family.limits.train_vision:
+            calls = [rank_calls[number] if number < len(rank_calls) else 0 for rank_calls in calls_by_rank]
+            missing = max(1, *calls) - calls[cluster.rank]
+        else:
+            missing = 0 if groups else 1
+        result.append(groups + [filler] * missing)
     return result
 
 
-def _filler(policy: Policy) -> Piece:
-    """A small image and one token, of which there are no copies, so that it weighs nothing."""
+def _filler(policy: Policy) -> PackedGroup:
+    """Returns a small image with one token. There are 0 copies of that token, so it adds nothing to the loss."""
     prompt = policy.family.encode([Message("user", IMAGE_MARKER)], [Image.new("RGB", (64, 64))], [])
-    sampled = Sampled((int(policy.bans.argmin()),), (0.0,), (True,), False)
-    return Piece(prompt, [Distinct(sampled, Counter({0.0: 0}))], last=True, is_filler=True)
+    allowed_token = int(policy.bans.argmin())
+    trajectory = PackedTrajectory([Segment.of_turn([allowed_token], [0.0])], "fresh", Counter({0.0: 0}))
+    return PackedGroup(prompt, [trajectory], is_filler=True)

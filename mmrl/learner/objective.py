@@ -1,6 +1,7 @@
-"""Sets up each micro-batch's loss, with the passes that it needs beforehand, and sums up what came of it."""
+"""Builds each micro-batch's `PolicyLoss`, with the extra passes that it needs, and sums up its metrics."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -9,78 +10,76 @@ from torch import Tensor
 from mmrl.algorithms.losses import PolicyLoss, kl_estimate, token_weights
 from mmrl.config.schema import Config
 from mmrl.distributed.cluster import Cluster
-from mmrl.learner.packing import LossRows, Piece, loss_rows
-from mmrl.learner.passes import MicroBatch, measure
-from mmrl.learner.train_batch import Lesson, TokenValues
+from mmrl.learner.loss_rows import LossRows, loss_rows
+from mmrl.learner.packing import PackedGroup
+from mmrl.learner.passes import MicroBatch, forward_only
+from mmrl.learner.train_batch import TokenValues, TrainBatch
 from mmrl.models.policy import Policy
 from mmrl_kernels.fused_head import HeadOutput
 from mmrl_kernels.softmax import Tokens
 
 
+@dataclass(frozen=True)
+class EntropyFilter:
+    """Keeps the surrogate to the tokens of most entropy, for `algorithm.high_entropy_share`."""
+
+    entropies: TokenValues
+    threshold: float
+
+
 class Objective:
-    def __init__(self, policy: Policy, config: Config, cluster: Cluster, foreign_sampler: bool) -> None:
-        self._policy, self._config, self._cluster, self._settings = policy, config, cluster, config.algorithm
-        self._importance_cap = config.rollout.importance_cap if foreign_sampler else None
+    def __init__(self, policy: Policy, config: Config, cluster: Cluster, external_sampler: bool) -> None:
+        self._policy = policy
+        self._config = config
+        self._cluster = cluster
+        self._settings = config.algorithm
+        self._importance_cap = config.rollout.importance_cap if external_sampler else None
 
-    def micro_batch(self, pieces: Sequence[Piece]) -> MicroBatch:
-        """With the distribution that was sampled from, or for supervised learning the model's own."""
-        rows, rollout = loss_rows(pieces, self._policy.device), self._config.rollout
-        shortest, temperature = (0, 1.0) if self._settings.supervised else (rollout.min_new_tokens, rollout.temperature)
-        # A given completion may end sooner than a sampled one could.
-        early = (rows.offsets < shortest) & (self._policy.bans[rows.ids] == 0)
-        return MicroBatch(pieces, rows, Tokens(rows.ids, early.to(torch.int8), self._policy.bans, temperature))
+    def micro_batch(self, groups: Sequence[PackedGroup]) -> MicroBatch:
+        """Trains the distribution that was sampled from, or in supervised learning the model's own."""
+        rows = loss_rows(groups, self._policy.device)
+        min_new_tokens = 0 if self._settings.supervised else self._config.rollout.min_new_tokens
+        temperature = 1.0 if self._settings.supervised else self._config.rollout.temperature
+        # A demonstration may end sooner than a sampled completion could, so its end token is never banned.
+        too_short = (rows.offsets < min_new_tokens) & (self._policy.bans[rows.ids] == 0)
+        return MicroBatch(groups, rows, Tokens(rows.ids, too_short.to(torch.int8), self._policy.bans, temperature))
 
-    def entropies(self, batches: Sequence[MicroBatch]) -> TokenValues | None:
-        if self._settings.high_entropy_share == 1 or not batches:
-            return None
-        return _by_token(batches, [output.entropy for output in measure(self._policy, batches)])
+    def entropies(self, batches: Sequence[MicroBatch]) -> TokenValues:
+        return _by_token(batches, [output.entropy for output in forward_only(self._policy, batches)])
 
-    def entropy_threshold(self, batches: Sequence[MicroBatch], entropies: TokenValues | None) -> float:
-        """Over the tokens of all ranks, so that it does not depend on how the step is split."""
-        if self._settings.high_entropy_share == 1:
-            return 0.0
-        own = [
-            entropies.of(batch.pieces).repeat_interleave(batch.rows.copies).cpu().numpy()
-            for batch in batches
-            if entropies
-        ]
-        values = [each for rank in self._cluster.all_gather(own) for each in rank if len(each)]
-        return float(np.quantile(np.concatenate(values), 1 - self._settings.high_entropy_share)) if values else 0.0
+    def entropy_filter(self, batches: Sequence[MicroBatch], entropies: TokenValues) -> EntropyFilter:
+        """Takes the quantile over the tokens of all ranks, so that it does not depend on how the step is split."""
+        local = [entropies.of(batch.groups).repeat_interleave(batch.rows.copies).cpu().numpy() for batch in batches]
+        arrays = [array for of_rank in self._cluster.all_gather(local) for array in of_rank if len(array)]
+        if not arrays:
+            return EntropyFilter(entropies, 0.0)
+        threshold = np.quantile(np.concatenate(arrays), 1 - self._settings.high_entropy_share)
+        return EntropyFilter(entropies, float(threshold))
 
     def losses(
-        self, lesson: Lesson, batches: Sequence[MicroBatch], entropies: TokenValues | None, threshold: float
+        self, train_batch: TrainBatch, batches: Sequence[MicroBatch], entropy_filter: EntropyFilter | None
     ) -> list[PolicyLoss]:
-        if self._settings.kl_coef and not lesson.reference_logprobs:
+        """Returns the loss of each micro-batch. For a KL term, the first call runs the reference model."""
+        if self._settings.kl_coef and not train_batch.reference_logprobs:
             with self._policy.reference() as reference:
-                lesson.reference_logprobs = _by_token(batches, [each.logprobs for each in measure(reference, batches)])
-        totals = lesson.tokens, lesson.completions, self._config.rollout.max_new_tokens
-        return [
-            PolicyLoss(
-                self._settings,
-                batch.rows.advantages,
-                batch.rows.copies * token_weights(self._settings.aggregation, batch.rows.lengths, *totals),
-                batch.rows.sequences,
-                batch.rows.lengths,
-                lesson.old_logprobs.of(batch.pieces) if lesson.old_logprobs else _replayed_logprobs(batch),
-                lesson.reference_logprobs.of(batch.pieces) if lesson.reference_logprobs else None,
-                batch.rows.sampler_logprobs.where(batch.rows.fresh, torch.nan),
-                self._importance_cap,
-                entropies.of(batch.pieces) >= threshold if entropies else None,
-            )
-            for batch in batches
-        ]
+                outputs = forward_only(reference, batches)
+            train_batch.reference_logprobs = _by_token(batches, [output.logprobs for output in outputs])
+        return [self._loss(train_batch, batch, entropy_filter) for batch in batches]
 
-    def remember(self, lesson: Lesson, batches: Sequence[MicroBatch], outputs: Sequence[HeadOutput]) -> None:
-        """Later ratios are against the trainer's own first log-probs, so a sampler's rounding is never clipped."""
-        if self._settings.updates_per_rollout > 1 and not lesson.old_logprobs:
-            found = zip((batch.rows for batch in batches), outputs, strict=True)
-            lesson.old_logprobs = _by_token(
-                batches, [rows.sampler_logprobs.where(rows.replayed, output.logprobs) for rows, output in found]
-            )
+    def keep_old_logprobs(
+        self, train_batch: TrainBatch, batches: Sequence[MicroBatch], outputs: Sequence[HeadOutput]
+    ) -> None:
+        """Keeps the first pass's log-probs for later updates' ratios, so that a sampler's rounding is never clipped."""
+        if self._settings.updates_per_rollout == 1 or train_batch.old_logprobs:
+            return
+        logprobs = []
+        for batch, output in zip(batches, outputs, strict=True):
+            logprobs.append(torch.where(batch.rows.replayed, batch.rows.sampler_logprobs, output.logprobs))
+        train_batch.old_logprobs = _by_token(batches, logprobs)
 
-    def sums(self, rows: LossRows, loss: PolicyLoss, output: HeadOutput) -> dict[str, Tensor]:
-        """Each figure's sum over one micro-batch. Those of the sampler cover the `fresh` tokens only."""
-        gaps, cap = (output.logprobs - rows.sampler_logprobs) * rows.fresh, self._importance_cap
+    def metric_sums(self, rows: LossRows, loss: PolicyLoss, output: HeadOutput) -> dict[str, Tensor]:
+        """Returns each metric's sum over one micro-batch. Those that describe the sampler cover fresh tokens only."""
+        gaps = (output.logprobs - rows.sampler_logprobs) * rows.fresh
         per_token = {
             "tokens": torch.ones_like(gaps),
             "fresh": rows.fresh,
@@ -89,18 +88,45 @@ class Objective:
         }
         if loss.reference_logprobs is not None:
             per_token["kl"] = kl_estimate(output.logprobs, loss.reference_logprobs)
-        if cap:
-            per_token["importance_capped"] = gaps.exp() > cap
+        if self._importance_cap:
+            per_token["importance_capped"] = gaps.exp() > self._importance_cap
         if loss.old_logprobs is not None and not self._settings.supervised:
             per_token["clipped"] = loss.beyond_the_clip(output.logprobs)
-        return {name: (rows.copies * values).sum() for name, values in per_token.items()} | {"loss": output.loss}
+        sums = {name: (rows.copies * values).sum() for name, values in per_token.items()}
+        return sums | {"loss": output.loss}
+
+    def _loss(self, train_batch: TrainBatch, batch: MicroBatch, entropy_filter: EntropyFilter | None) -> PolicyLoss:
+        rows = batch.rows
+        weights = token_weights(
+            self._settings.aggregation,
+            rows.lengths,
+            train_batch.trained_tokens,
+            train_batch.trajectory_count,
+            self._config.rollout.max_new_tokens,
+        )
+        reference = train_batch.reference_logprobs
+        return PolicyLoss(
+            settings=self._settings,
+            advantages=rows.advantages,
+            weights=rows.copies * weights,
+            sequences=rows.sequences,
+            lengths=rows.lengths,
+            old_logprobs=_old_logprobs(train_batch, batch),
+            reference_logprobs=reference.of(batch.groups) if reference else None,
+            sampler_logprobs=rows.sampler_logprobs.where(rows.fresh, torch.nan),
+            importance_cap=self._importance_cap,
+            mask=entropy_filter.entropies.of(batch.groups) >= entropy_filter.threshold if entropy_filter else None,
+        )
 
 
-def _replayed_logprobs(batch: MicroBatch) -> Tensor | None:
-    if not any(each.sampled.origin == "replayed" for piece in batch.pieces for each in piece.completions):
-        return None
-    return batch.rows.sampler_logprobs.where(batch.rows.replayed, torch.nan)
+def _old_logprobs(train_batch: TrainBatch, batch: MicroBatch) -> Tensor | None:
+    """In the first pass, only replayed tokens were sampled from other weights than the present ones."""
+    if train_batch.old_logprobs:
+        return train_batch.old_logprobs.of(batch.groups)
+    if any(trajectory.origin == "replayed" for group in batch.groups for trajectory in group.trajectories):
+        return batch.rows.sampler_logprobs.where(batch.rows.replayed, torch.nan)
+    return None
 
 
 def _by_token(batches: Sequence[MicroBatch], values: Sequence[Tensor]) -> TokenValues:
-    return TokenValues([batch.pieces for batch in batches], values)
+    return TokenValues([batch.groups for batch in batches], values)

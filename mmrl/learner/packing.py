@@ -1,145 +1,143 @@
-"""Packs groups into micro-batches under a token budget."""
+"""Packs groups into micro-batches under a token budget. Each group becomes one row of `[prompt | c1 | ... | cG]`."""
 
 from bisect import bisect_left
-from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from functools import cached_property
+from itertools import chain
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from mmrl.inference.sampling import Sampled
-from mmrl.models.family import EncodedPrompt
-from mmrl_kernels.transfer import upload
+from mmrl.core.segment import EncodedPrompt, Segment
+from mmrl.core.trajectory import Origin, RolloutGroup
 
 
-@dataclass(frozen=True)
-class Rollout:
-    """A group as the training pass sees it."""
+@dataclass(eq=False)
+class PackedTrajectory:
+    """A trajectory's tokens, which are computed once for all its copies in a group."""
 
-    prompt: EncodedPrompt
-    completions: Sequence[Sampled]
-    advantages: Sequence[float]
+    segments: Sequence[Segment]
+    origin: Origin
+    copies: Counter[float]  # how many there are of each advantage, since a judge may score equal texts differently
 
+    @cached_property
+    def ids(self) -> tuple[int, ...]:
+        return tuple(chain.from_iterable(segment.ids for segment in self.segments))
 
-@dataclass(frozen=True)
-class Distinct:
-    """A completion that is computed once for all its copies in a group."""
-
-    sampled: Sampled
-    copies: Counter[float]  # by advantage: a judge may score equal texts differently
-
-    @property
-    def fed(self) -> tuple[int, ...]:
-        """The last token predicts nothing, so the model never reads it."""
-        return self.sampled.ids[:-1]
+    @cached_property
+    def loss_mask(self) -> tuple[bool, ...]:
+        return tuple(chain.from_iterable(segment.loss_mask for segment in self.segments))
 
     @property
-    def rows(self) -> int:
-        """In the loss."""
-        return sum(self.sampled.trained) * len(self.copies)
+    def input_ids(self) -> tuple[int, ...]:
+        """Returns the tokens that the model reads. The last token predicts nothing, so it is not among them."""
+        return self.ids[:-1]
+
+    @property
+    def loss_row_count(self) -> int:
+        """Counts its rows in the loss: trained tokens x distinct advantages."""
+        return sum(self.loss_mask) * len(self.copies)
+
+    def input_positions(self, prompt: Segment) -> Tensor:
+        """Returns `[axes, tokens]` for `input_ids`. Each segment starts where the one before it ends."""
+        axes = len(prompt.positions)
+        start = prompt.next_position
+        parts = []
+        for segment in self.segments:
+            parts.append(start + segment.positions.expand(axes, -1))
+            start += segment.next_position
+        return torch.cat(parts, dim=1)[:, :-1]
 
 
 @dataclass
-class Piece:
-    """A prompt with some or all of its completions."""
+class PackedGroup:
+    """A prompt with the distinct trajectories of its group, or with some of them if the group had to be split."""
 
     prompt: EncodedPrompt
-    completions: list[Distinct] = field(default_factory=list)
-    last: bool = False  # of its group
-    is_filler: bool = False
+    trajectories: list[PackedTrajectory] = field(default_factory=list)
+    is_last_part: bool = True  # false if a later micro-batch has more of this group
+    is_filler: bool = False  # true for padding that only keeps ZeRO's ranks in step
 
     def __len__(self) -> int:
-        return len(self.prompt) + sum(len(completion.sampled.ids) - 1 for completion in self.completions)
+        """Counts the tokens that the model reads."""
+        return len(self.prompt) + sum(len(trajectory.ids) - 1 for trajectory in self.trajectories)
+
+    @property
+    def media_segments(self) -> list[Segment]:
+        """Returns the segments that have media, in the order in which the model reads them."""
+        segments = chain([self.prompt], *(trajectory.segments for trajectory in self.trajectories))
+        return [segment for segment in segments if segment.media]
 
 
-@dataclass(frozen=True)
-class LossRows:
-    """One entry for each trained token."""
-
-    index: Tensor  # its place among the tokens of the micro-batch's completions, in host memory
-    ids: Tensor
-    offsets: Tensor  # its place in its completion
-    advantages: Tensor
-    copies: Tensor
-    sampler_logprobs: Tensor
-    sequences: Tensor  # the number of its completion, counted anew for each advantage
-    lengths: Tensor  # the trained tokens of its completion
-    fresh: Tensor
-    replayed: Tensor
-
-
-def pack(rollouts: Sequence[Rollout], budget: int, skip_zero_advantage: bool) -> list[list[Piece]]:
-    """Only a prompt with a single completion can exceed the budget, since nothing is ever cut."""
-    batches: list[list[Piece]] = []
-    for rollout in rollouts:
-        pieces = _split(rollout.prompt, _distinct(rollout, skip_zero_advantage), budget)
-        for piece in pieces:
-            # A split group's pieces stay in order and side by side, so its tower activations are soon released.
-            open_batches = batches if len(pieces) == 1 else []
-            home = next((batch for batch in open_batches if sum(map(len, batch)) + len(piece) <= budget), None)
-            if home is None:
-                batches.append(home := [])
-            home.append(piece)
-    return batches
+def merge_copies(groups: Sequence[RolloutGroup], skip_zero_advantage: bool) -> list[PackedGroup]:
+    """Merges the trajectories whose tokens, positions and media are equal, and leaves out what gives no gradient."""
+    packed = []
+    for group in groups:
+        distinct: dict[Hashable, PackedTrajectory] = {}
+        for trajectory in group.trajectories:
+            segments = _until_the_last_trained(trajectory.segments)
+            advantage = trajectory.completion.advantage
+            if not segments or (skip_zero_advantage and not advantage):
+                continue
+            key = trajectory.origin, *(segment.key for segment in segments)
+            if key not in distinct:
+                distinct[key] = PackedTrajectory(segments, trajectory.origin, Counter())
+            distinct[key].copies[advantage] += 1
+        if distinct:
+            packed.append(PackedGroup(group.prompt.segment, list(distinct.values())))
+    return packed
 
 
-def _distinct(rollout: Rollout, skip_zero_advantage: bool) -> list[Distinct]:
-    found: dict[object, Distinct] = {}
-    for sampled, advantage in zip(rollout.completions, rollout.advantages, strict=True):
-        if any(sampled.trained) and (advantage or not skip_zero_advantage):
-            key = sampled.ids, sampled.trained, sampled.origin
-            found.setdefault(key, Distinct(sampled, Counter())).copies[advantage] += 1
-    return list(found.values())
+def pack(groups: Sequence[PackedGroup], budget: int) -> list[list[PackedGroup]]:
+    """Returns micro-batches of at most `budget` tokens. Nothing is cut, so a prompt with one trajectory may be more."""
+    micro_batches: list[list[PackedGroup]] = []
+    for group in groups:
+        parts = _split(group, budget)
+        if len(parts) > 1:
+            # The parts stay in order and adjacent, so that the vision encoder's activations are soon released.
+            micro_batches += [[part] for part in parts]
+            continue
+        for micro_batch in micro_batches:
+            if sum(map(len, micro_batch)) + len(group) <= budget:
+                micro_batch.append(group)
+                break
+        else:
+            micro_batches.append([group])
+    return micro_batches
 
 
-def _split(prompt: EncodedPrompt, completions: list[Distinct], budget: int) -> list[Piece]:
-    """Makes as few pieces as the budget allows, and makes them even, since the largest decides the peak memory."""
-    pieces = _fill(prompt, completions, budget)
-    if len(pieces) > 1:
-        fewest = len(pieces)
-        even = bisect_left(range(budget), True, key=lambda tokens: len(_fill(prompt, completions, tokens)) <= fewest)
-        pieces = _fill(prompt, completions, even)
-    if pieces:
-        pieces[-1].last = True
-    return pieces
+def token_count(micro_batches: Sequence[Sequence[PackedGroup]]) -> int:
+    """Counts the tokens that the model reads, without fillers."""
+    return sum(len(group) for micro_batch in micro_batches for group in micro_batch if not group.is_filler)
 
 
-def _fill(prompt: EncodedPrompt, completions: list[Distinct], budget: int) -> list[Piece]:
-    pieces: list[Piece] = []
-    for completion in completions:
-        if not pieces or (completion.fed and len(pieces[-1]) + len(completion.fed) > budget):
-            pieces.append(Piece(prompt))
-        pieces[-1].completions.append(completion)
-    return pieces
+def _until_the_last_trained(segments: Sequence[Segment]) -> list[Segment]:
+    """Drops the segments at the end that have no loss, since no trained token can see them."""
+    kept = list(segments)
+    while kept and not any(kept[-1].loss_mask):
+        kept.pop()
+    return kept
 
 
-def loss_rows(batch: Sequence[Piece], device: torch.device) -> LossRows:
-    columns: dict[str, list[Any]] = defaultdict(list)
-    start = 0
-    sequence = 0
-    for completion in (completion for piece in batch for completion in piece.completions):
-        sampled = completion.sampled
-        offsets = np.flatnonzero(sampled.trained)
-        for advantage, copies in completion.copies.items():
-            values = {
-                "index": start + offsets,
-                "ids": np.array(sampled.ids)[offsets],
-                "offsets": offsets,
-                "advantages": np.float32(advantage),
-                "copies": copies,
-                "sampler_logprobs": np.array(sampled.logprobs, np.float32)[offsets],
-                "sequences": sequence,
-                "lengths": len(offsets),
-                "fresh": sampled.origin == "fresh",
-                "replayed": sampled.origin == "replayed",
-            }
-            for name, value in values.items():
-                columns[name].append(np.full(len(offsets), value))
-            sequence += 1
-        start += len(sampled.ids)
-    joined = {name: torch.from_numpy(np.concatenate(parts)) for name, parts in columns.items()}
-    index = joined.pop("index")
-    return LossRows(index, **{name: upload(column, device) for name, column in joined.items()})
+def _split(group: PackedGroup, budget: int) -> list[PackedGroup]:
+    """Makes as few parts as the budget allows, and makes them even, since the largest decides the peak memory."""
+    fewest = len(_fill(group, budget))
+    if fewest == 1:
+        return [group]
+    smallest_budget = bisect_left(range(budget), True, key=lambda tokens: len(_fill(group, tokens)) <= fewest)
+    parts = _fill(group, smallest_budget)
+    parts[-1].is_last_part = True
+    return parts
+
+
+def _fill(group: PackedGroup, budget: int) -> list[PackedGroup]:
+    """Adds the trajectories to a part in their order, and starts another part when one is full."""
+    parts: list[PackedGroup] = []
+    for trajectory in group.trajectories:
+        tokens = len(trajectory.ids) - 1
+        if not parts or (tokens and len(parts[-1]) + tokens > budget):
+            parts.append(PackedGroup(group.prompt, is_last_part=False))
+        parts[-1].trajectories.append(trajectory)
+    return parts

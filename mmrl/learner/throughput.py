@@ -4,13 +4,14 @@ from collections.abc import Mapping, Sequence
 
 from mmrl.config.schema import Config
 from mmrl.core.group import Group
-from mmrl.models.family import EncodedPrompt, SharingFamily
+from mmrl.core.segment import Segment
+from mmrl.models.family import SharingFamily
 from mmrl.models.flops import DecoderFlops
 from mmrl.models.policy import Policy
 from mmrl_kernels.rates import matmul_rate
 
 # A prompt, and the lengths of the completions that were packed with it.
-PackedGroup = tuple[EncodedPrompt, Sequence[int]]
+GroupShape = tuple[Segment, Sequence[int]]
 
 
 class Throughput:
@@ -24,7 +25,7 @@ class Throughput:
         )
         self._peak_rate = ranks * matmul_rate(policy.device, policy.dtype)
 
-    def training_flops(self, groups: Sequence[PackedGroup]) -> float:
+    def training_flops(self, groups: Sequence[GroupShape]) -> float:
         """Counts what all updates on these groups need. As is usual, recomputation does not count."""
         if not self._policy.shares_prompts:
             groups = [(prompt, [length]) for prompt, lengths in groups for length in lengths]
@@ -32,8 +33,8 @@ class Throughput:
         attention = sum(self._decoder.attention(len(prompt), lengths) for prompt, lengths in groups)
         family = self._policy.family
         if self._config.model.train_vision and isinstance(family, SharingFamily):
-            prompts = {prompt for prompt, _ in groups if prompt.media_key}
-            linear += sum(family.encoder_flops(self._policy.model, prompt) for prompt in prompts)
+            media = {prompt.media for prompt, _ in groups if prompt.media}
+            linear += sum(family.encoder_flops(self._policy.model, item) for item in media)
         # The backward pass costs twice the forward pass, or once where a weight needs no gradient.
         per_update = (2 if self._config.model.lora else 3) * linear + 3 * attention
         reference = linear + attention if self._config.algorithm.kl_coef else 0

@@ -1,38 +1,44 @@
-"""What the updates on one rollout share."""
+"""The train batch: what all the updates on one step's groups share."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-from mmrl.learner.packing import Piece, Rollout
+from mmrl.learner.packing import PackedGroup, PackedTrajectory
 
 
 class TokenValues:
-    """One value for each trained token. They go by completion, since running out of memory changes the packing."""
+    """One value for each loss row. They are kept by trajectory, since running out of memory changes the packing."""
 
-    def __init__(self, batches: Sequence[Sequence[Piece]], values: Sequence[Tensor]) -> None:
-        keys, sizes = zip(*(entry for batch in batches for entry in _entries(batch)), strict=True)
-        self._values = dict(zip(keys, torch.cat(list(values)).split(list(sizes)), strict=True))
+    def __init__(self, micro_batches: Sequence[Sequence[PackedGroup]], values: Sequence[Tensor]) -> None:
+        """Takes one tensor of values for each micro-batch."""
+        self._values: dict[PackedTrajectory, Tensor] = {}
+        for groups, batch_values in zip(micro_batches, values, strict=True):
+            trajectories = _trajectories(groups)
+            sizes = [trajectory.loss_row_count for trajectory in trajectories]
+            self._values.update(zip(trajectories, batch_values.split(sizes), strict=True))
 
-    def of(self, batch: Sequence[Piece]) -> Tensor:
-        return torch.cat([self._values[key] for key, _ in _entries(batch)])
+    def of(self, groups: Sequence[PackedGroup]) -> Tensor:
+        """Returns the values of one micro-batch."""
+        return torch.cat([self._values[trajectory] for trajectory in _trajectories(groups)])
 
 
 @dataclass
-class Lesson:
-    rollouts: Sequence[Rollout]  # that this rank trains on
-    tokens: int  # of all ranks, as is `completions`. Skipped ones count, so that skipping them changes nothing
-    completions: int
-    separate: int  # the tokens that a pass for each of this rank's completions would take
-    batches: list[list[Piece]] = field(default_factory=list)
-    passes: int = 0
-    old_logprobs: TokenValues | None = None
-    reference_logprobs: TokenValues | None = None
+class TrainBatch:
+    """This rank's share of a step, packed for the training pass."""
+
+    groups: Sequence[PackedGroup]
+    # These two are counted over all ranks. They include what was skipped, so that skipping does not change the loss.
+    trained_tokens: int
+    trajectory_count: int
+    unshared_tokens: int  # what a separate pass for each of this rank's trajectories would read
+    micro_batches: list[list[PackedGroup]] = field(default_factory=list)
+    passes_done: int = 0
+    old_logprobs: TokenValues | None = None  # from the first pass, for the ratios of later ones
+    reference_logprobs: TokenValues | None = None  # for the KL term
 
 
-def _entries(batch: Sequence[Piece]) -> Iterator[tuple[object, int]]:
-    for piece in batch:
-        for completion in piece.completions:
-            yield (piece.prompt, completion.sampled), completion.rows
+def _trajectories(groups: Sequence[PackedGroup]) -> list[PackedTrajectory]:
+    return [trajectory for group in groups for trajectory in group.trajectories]

@@ -13,20 +13,22 @@ from mmrl.models.sharding import Sharding
 
 
 def adapter_base(name: str) -> str | None:
-    """The model that `name` adapts, if it is an adapter."""
-    if name.startswith("tiny:") or not (file := find_adapter_config_file(name)):
+    """Returns the name of the model that `name` adapts, or None if it is no adapter."""
+    file = None if name.startswith("tiny:") else find_adapter_config_file(name)
+    if not file:
         return None
-    if not (base := json.loads(Path(file).read_bytes()).get("base_model_name_or_path")):
+    base = json.loads(Path(file).read_bytes()).get("base_model_name_or_path")
+    if not base:
         raise ValueError("its adapter_config.json has no base_model_name_or_path")
     return str(base)
 
 
 def merged(adapted: Any) -> Any:
-    """The plain model, with peft's adapters added to its weights."""
+    """Returns the plain model, with peft's adapters added to its weights."""
     model = adapted.get_base_model()
     head = model.get_output_embeddings()
     if hasattr(head, "lora_A") and head.weight is model.get_input_embeddings().weight:
-        # The adapter changes the output layer alone.
+        # The adapter changes the LM head alone, so that cannot stay tied to the embeddings.
         head.base_layer.weight = nn.Parameter(head.weight.detach().clone())
         untie(model.config)
     return adapted.merge_and_unload()
@@ -38,7 +40,7 @@ def untie(architecture: Any) -> None:
 
 @torch.no_grad()
 def plain_weights(model: Any, sharding: Sharding) -> Iterator[tuple[str, Tensor]]:
-    """The weights of `merged`, made one at a time in scratch memory, so that the model's own never change."""
+    """Yields the weights of `merged`, made one at a time in scratch memory. The model's own never change."""
     for name, weight in model.state_dict(keep_vars=True).items():
         owner, _, kind = name.replace(".base_layer.", ".").rpartition(".")
         layer = model.get_submodule(owner)
@@ -47,7 +49,8 @@ def plain_weights(model: Any, sharding: Sharding) -> Iterator[tuple[str, Tensor]
         adapted = hasattr(layer, "lora_A") and kind == "weight"
         with sharding.gathered(list(layer.parameters()) if adapted else [weight]):
             if adapted:
-                down, up = (part["default"].weight.float() for part in (layer.lora_A, layer.lora_B))
+                down = layer.lora_A["default"].weight.float()
+                up = layer.lora_B["default"].weight.float()
                 plain = weight.float().addmm(up, down, alpha=layer.scaling["default"]).to(weight.dtype)
             else:
                 plain = weight.detach().clone()

@@ -23,7 +23,8 @@ def _encoder_attention(
     varlen: Varlen, module: Any, query: Tensor, key: Tensor, value: Tensor, *_: None, scaling: float, **options: Any
 ) -> tuple[Tensor, None]:
     batch, _heads, length, _dim = query.shape
-    if (starts := options.get("cu_seq_lens_q")) is not None:
+    starts = options.get("cu_seq_lens_q")
+    if starts is not None:
         longest = int(options["max_length_q"])
         segments = Segments(starts, starts, longest, longest, causal=False)
     else:

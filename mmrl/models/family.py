@@ -5,7 +5,7 @@ import hashlib
 import math
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar
@@ -21,60 +21,13 @@ from mmrl.core.errors import UserError
 from mmrl.core.frame import Frame
 from mmrl.core.pixels import AS_BYTES, Normalisation
 from mmrl.core.sample import IMAGE_MARKER, VIDEO_MARKER, Message
+from mmrl.core.segment import EncodedPrompt, Media, Segment
 from mmrl.core.video import Clip, ResizedMedia
 
 Size = tuple[int, int]  # width, height
 MARKERS = re.compile(f"({IMAGE_MARKER}|{VIDEO_MARKER})")
 _CONTENT_TYPES = {IMAGE_MARKER: "image", VIDEO_MARKER: "video"}
-
-
-@dataclass(eq=False)
-class EncodedPrompt:
-    ids: Tensor  # [tokens]
-    positions: Tensor  # [axes, tokens]: three axes with M-RoPE, else one
-    inputs: dict[str, Tensor]  # the processor's, as a batch of one; `inputs_for` makes them the stock model's
-    text: str  # before placeholders are expanded
-    media_key: bytes  # equal for prompts that show the same pixels; empty without media
-    pictures: list[Image.Image]  # every image and frame, at the size that the processor was given
-    videos: list[dict[str, Any]]  # each one's metadata
-    normalisations: Mapping[str, Normalisation]  # of the inputs that hold pixels as bytes
-    features: Tensor | None = None  # a frozen tower's, once known
-
-    def __getstate__(self) -> dict[str, Any]:
-        """Only what another rank needs to train on it."""
-        if self.features is None:
-            return vars(self) | {"pictures": []}
-        return vars(self) | {"pictures": [], "inputs": {}, "features": self.features.cpu()}
-
-    def __len__(self) -> int:
-        return len(self.ids)
-
-    @cached_property
-    def next_position(self) -> int:
-        """Where each completion starts. With M-RoPE this is not the prompt's length."""
-        return int(self.positions.max()) + 1
-
-    def inputs_for(self, device: torch.device, dtype: torch.dtype) -> dict[str, Tensor]:
-        return {name: self.input_for(name, device, dtype) for name in self.inputs}
-
-    def input_for(self, name: str, device: torch.device, dtype: torch.dtype) -> Tensor:
-        if name in self.normalisations:
-            return self.normalisations[name].apply(self.inputs[name], device, dtype)
-        return self.inputs[name].to(device, dtype if "pixel_values" in name else None)
-
-    @property
-    def pixel_count(self) -> int:
-        """Counts the values that the vision encoder reads."""
-        return sum(value.numel() for name, value in self.inputs.items() if "pixel_values" in name)
-
-    @property
-    def think_opened(self) -> bool:
-        return opens_thinking(self.text)
-
-
-def opens_thinking(chat_text: str) -> bool:
-    """Tells whether the chat template has begun the reply's think block."""
-    return chat_text.rstrip().endswith("<think>")
+_TOKEN_INPUTS = "input_ids", "attention_mask", "cross_attention_mask"  # with any that end in "token_type_ids"
 
 
 @dataclass(frozen=True)
@@ -89,34 +42,45 @@ class EngineInputs:
 
 
 class Family:
+    """Sizes a model's media, and encodes its prompts. It holds the config and the processor, but no weights."""
+
     name: ClassVar[str] = "generic"
-    speaks_pixels: ClassVar[bool] = False  # of the resized image; otherwise coordinates run from 0 to 1000
+    speaks_pixels: ClassVar[bool] = False  # true if coordinates are pixels of the resized image, and not 0 to 1000
     markup_tokens: ClassVar[tuple[str, ...]] = ()  # control tokens that a user's text may hold
 
     def __init__(self, architecture: Any, processor: Any, limits: ModelConfig) -> None:
-        self.architecture, self.processor, self.limits = architecture, processor, limits
+        self.architecture = architecture  # transformers' config
+        self.processor = processor
+        self.limits = limits
         self.tokenizer = processor.tokenizer
-        self.base_name = limits.name  # or that of the model which it adapts
+        self.base_name = limits.name  # for an adapter, this becomes the name of the model that it adapts
         control = {token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special}
         control -= {*self.markup_tokens, *_CONTENT_TYPES, "<think>", "</think>"}
         self._control_token = re.compile("|".join(map(re.escape, sorted(control))) or "(?!)")
 
     @cached_property
     def placeholder_ids(self) -> list[int]:
+        """Returns the ids of the tokens that stand for media."""
         names = [f"{kind}_token_{suffix}" for kind in ("image", "video", "audio") for suffix in ("id", "index")]
-        ids = {getattr(owner, name, None) for owner in (self.architecture, self.processor) for name in names}
-        return sorted(each for each in ids if isinstance(each, int))
+        values = {getattr(owner, name, None) for owner in (self.architecture, self.processor) for name in names}
+        return sorted(value for value in values if isinstance(value, int))
+
+    @property
+    def context_length(self) -> int:
+        return getattr(self.architecture.get_text_config(), "max_position_embeddings", None) or 1 << 30
 
     def language_model(self, model: Any) -> nn.Module:
         decoder: nn.Module = model.get_decoder()
         return decoder
 
     def fit(self, size: Size, max_pixels: int) -> Size:
-        """The size that the processor is given."""
+        """Returns the size to which a picture is resized before the processor gets it."""
         shrink = min(1.0, math.sqrt(max_pixels / (size[0] * size[1])))
         return max(1, int(size[0] * shrink)), max(1, int(size[1] * shrink))
 
     def frames(self, images: Sequence[Image.Image], clips: Sequence[Clip]) -> list[Frame]:
+        """Returns the coordinate frame in which the model sees each image, and then each video."""
+
         def frame(size: Size, max_pixels: int) -> Frame:
             return Frame.of(size, self.fit(size, max_pixels) if self.speaks_pixels else None)
 
@@ -145,42 +109,49 @@ class Family:
     ) -> EncodedPrompt:
         return self.encode_resized(messages, self.resize(images, clips))
 
-    def encode_resized(self, messages: Sequence[Message], media: ResizedMedia) -> EncodedPrompt:
+    def encode_resized(self, messages: Sequence[Message], resized: ResizedMedia) -> EncodedPrompt:
+        """Applies the chat template and the processor. A control token in the messages stays plain text."""
         escaped = [Message(message.role, _defused(self._control_token, message.content)) for message in messages]
-        text, inputs, shown = self.process(escaped, media)
-        digest = hashlib.sha256(repr((len(media.images), [len(clip.frames) for clip in media.clips])).encode())
-        digest.update("".join(MARKERS.findall("".join(message.content for message in messages))).encode())
-        for picture in shown:
-            digest.update(repr(picture.size).encode() + picture.tobytes())
+        text, inputs, pictures = self.process(escaped, resized)
+        token_inputs = inputs
+        media = None
+        if pictures:
+            token_inputs = {name: value for name, value in inputs.items() if _is_per_token(name)}
+            media = Media(
+                key=_media_key(messages, resized, pictures),
+                inputs={name: value for name, value in inputs.items() if name not in token_inputs},
+                normalisations=self.normalisations,
+                pictures=pictures,
+                videos=[self.video_metadata(clip) for clip in resized.clips],
+            )
+        ids = tuple(inputs["input_ids"][0].tolist())
         return EncodedPrompt(
-            ids=inputs["input_ids"][0],
+            ids=ids,
             positions=self.positions(inputs),
-            inputs=inputs,
+            loss_mask=(False,) * len(ids),
+            logprobs=(0.0,) * len(ids),
+            media=media,
             text=text,
-            media_key=digest.digest() if shown else b"",
-            pictures=shown,
-            videos=[self.video_metadata(clip) for clip in media.clips],
-            normalisations=self.normalisations,
+            token_inputs=token_inputs,
         )
 
     def encode_reply(self, text: str) -> list[int]:
-        """As the chat template would write it after a prompt, with the token that ends the turn."""
-        lead, end = self._reply_frame
+        """Returns a reply's ids as the chat template would write it after a prompt, with the token that ends it."""
+        lead, end_id = self._reply_delimiters
         plain = _defused(MARKERS, _defused(self._control_token, text))
-        return [*self.tokenizer.encode(lead + plain.removeprefix(lead), add_special_tokens=False), end]
+        return [*self.tokenizer.encode(lead + plain.removeprefix(lead), add_special_tokens=False), end_id]
 
     @cached_property
-    def _reply_frame(self) -> tuple[str, int]:
-        """SmolVLM, for one, puts a space before a reply and leaves it out of the prompt."""
-        question, reply = Message("user", "?"), Message("assistant", "REPLY")
+    def _reply_delimiters(self) -> tuple[str, int]:
+        """Returns the whitespace that the template puts before a reply, as SmolVLM's does, and the id that ends it."""
+        question = Message("user", "?")
+        reply = Message("assistant", "REPLY")
         before, _, after = self.chat_text([question, reply], asks=False).partition(reply.content)
         lead = before.removeprefix(self.chat_text([question]))
-        ends = [
-            each
-            for each in self.tokenizer.encode(after, add_special_tokens=False)
-            if each in self.tokenizer.added_tokens_decoder
-        ]
-        return lead if lead.isspace() else "", ends[0] if ends else self.tokenizer.eos_token_id
+        following = self.tokenizer.encode(after, add_special_tokens=False)
+        control_ids = [token for token in following if token in self.tokenizer.added_tokens_decoder]
+        end_id = control_ids[0] if control_ids else self.tokenizer.eos_token_id
+        return lead if lead.isspace() else "", end_id
 
     def process(
         self, messages: Sequence[Message], media: ResizedMedia
@@ -204,11 +175,8 @@ class Family:
         }
 
     def chat_text(self, messages: Sequence[Message], asks: bool = True) -> str:
-        def content(text: str) -> list[dict[str, str]]:
-            pieces = [piece for piece in MARKERS.split(text) if piece] or [""]
-            return [{"type": _CONTENT_TYPES[p]} if p in _CONTENT_TYPES else {"type": "text", "text": p} for p in pieces]
-
-        conversation = [{"role": message.role, "content": content(message.content)} for message in messages]
+        """Applies the chat template. If `asks` is true, the text ends with the opening of the model's reply."""
+        conversation = [{"role": message.role, "content": _content_parts(message.content)} for message in messages]
         return str(self.processor.apply_chat_template(conversation, add_generation_prompt=asks, tokenize=False))
 
     def run_processor(self, processor: Any, text: str, media: dict[str, Any]) -> dict[str, Tensor]:
@@ -218,15 +186,28 @@ class Family:
         return {name: value for name, value in inputs.items() if isinstance(value, Tensor)}
 
     def positions(self, inputs: dict[str, Tensor]) -> Tensor:
+        """Returns the rotary positions of the processor's tokens, as `[axes, tokens]`."""
         return torch.arange(inputs["input_ids"].shape[1])[None]
 
     def engine_inputs(self, prompt: EncodedPrompt) -> EngineInputs:
-        pixels, videos = list(map(np.asarray, prompt.pictures)), list[Any]()
-        for metadata in reversed(prompt.videos):
-            videos.insert(0, np.stack(pixels[-len(metadata["frames_indices"]) :]))
-            del pixels[-len(videos[0]) :]
-        ids = self.tokenizer.encode(prompt.text, add_special_tokens=self._lacks_start(prompt.text))
-        return EngineInputs(ids, pixels, videos, [each | {"do_sample_frames": False} for each in prompt.videos], {})
+        """Returns the prompt in the form that vLLM takes."""
+        pictures = [np.asarray(picture) for picture in prompt.media.pictures] if prompt.media else []
+        metadata = prompt.media.videos if prompt.media else []
+        frame_counts = [len(video["frames_indices"]) for video in metadata]
+        # The images come first, and then each video's frames.
+        start = len(pictures) - sum(frame_counts)
+        images = pictures[:start]
+        videos = []
+        for count in frame_counts:
+            videos.append(np.stack(pictures[start : start + count]))
+            start += count
+        return EngineInputs(
+            ids=self.tokenizer.encode(prompt.text, add_special_tokens=self._lacks_start(prompt.text)),
+            images=images,
+            videos=videos,
+            video_metadata=[video | {"do_sample_frames": False} for video in metadata],
+            processor_options={},
+        )
 
     def check_for_vllm(self) -> None:
         """Raises UserError if vLLM cannot show the model what this config does."""
@@ -236,11 +217,11 @@ class Family:
         return 0
 
     def limited_processor(self) -> Any:
-        """A copy whose own defaults keep to the config's pixel limits, for use outside mmrl."""
+        """Returns a copy of the processor for use outside mmrl, whose defaults keep to the config's pixel limits."""
         return copy.deepcopy(self.processor)
 
     def outline(self) -> dict[str, Any]:
-        """Enough to tell that two processes mean different models."""
+        """Returns enough of the architecture to tell that a trainer and a server mean different models."""
         text = self.architecture.get_text_config()
         sizes = "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"
         return {"model_type": self.architecture.model_type} | {name: getattr(text, name, None) for name in sizes}
@@ -253,31 +234,57 @@ class Family:
 
 
 class SharingFamily(Family, ABC):
-    """A family whose tower and language model the engine drives itself, so that a group shares its prompt."""
+    """A family whose vision encoder and language model the engine drives itself, so that a group shares its prompt."""
 
     model_type: ClassVar[str]
 
     @classmethod
     @abstractmethod
     def tiny(cls) -> tuple[Any, Any]:
-        """A small architecture and the family's real processor, made offline."""
+        """Returns a small architecture and the family's real processor, made offline."""
 
     @abstractmethod
-    def features(self, model: Any, prompts: Sequence[EncodedPrompt]) -> list[Tensor]:
-        """Runs the vision encoder on the prompts' media together. Each prompt gets a row for each placeholder.
+    def features(self, model: Any, segments: Sequence[Segment]) -> list[Tensor]:
+        """Runs the vision encoder on the segments' media together. Each segment gets a row for each placeholder.
 
         A row is as wide as the language model, or holds several such features side by side, as `MediaRows` describes.
         """
 
     @abstractmethod
-    def encoder_flops(self, model: Any, prompt: EncodedPrompt) -> float:
+    def encoder_flops(self, model: Any, media: Media) -> float:
         """Counts the matmul FLOPs of the vision encoder's forward pass."""
 
     def position_ids(self, positions: Tensor) -> Tensor:
-        """`[axes, tokens]` in the shape that the language model takes."""
+        """Returns positions of `[axes, tokens]` in the shape that the language model takes."""
         return positions
 
 
+def _is_per_token(input_name: str) -> bool:
+    return input_name in _TOKEN_INPUTS or input_name.endswith("token_type_ids")
+
+
+def _media_key(messages: Sequence[Message], resized: ResizedMedia, pictures: Sequence[Image.Image]) -> bytes:
+    """Hashes the pixels, how they divide into images and videos, and the order in which the text shows those."""
+    frame_counts = [len(clip.frames) for clip in resized.clips]
+    markers = MARKERS.findall("".join(message.content for message in messages))
+    digest = hashlib.sha256(repr((len(resized.images), frame_counts)).encode())
+    digest.update("".join(markers).encode())
+    for picture in pictures:
+        digest.update(repr(picture.size).encode() + picture.tobytes())
+    return digest.digest()
+
+
+def _content_parts(text: str) -> list[dict[str, str]]:
+    """Splits a message at its media markers into the typed parts that a chat template takes."""
+    parts = []
+    for piece in MARKERS.split(text):
+        if piece in _CONTENT_TYPES:
+            parts.append({"type": _CONTENT_TYPES[piece]})
+        elif piece:
+            parts.append({"type": "text", "text": piece})
+    return parts or [{"type": "text", "text": ""}]
+
+
 def _defused(tokens: re.Pattern[str], text: str) -> str:
-    """A zero-width space keeps a user's "<|im_end|>" from becoming that token."""
-    return tokens.sub(lambda found: "\u200b".join(found[0]), text)
+    """Puts zero-width spaces into each match, so that a user's "<|im_end|>" does not become that token."""
+    return tokens.sub(lambda match: "\u200b".join(match[0]), text)

@@ -24,7 +24,7 @@ _TINY = {f"tiny:{family.name}": family for family in FAMILIES}
 
 
 def load_family(config: ModelConfig) -> Family:
-    """Everything but the weights."""
+    """Loads the architecture and the processor, but no weights. A model of no known family gets the base class."""
     with _naming_the_model(config):
         base = adapter_base(config.name)
     if base:
@@ -54,7 +54,7 @@ def load_family(config: ModelConfig) -> Family:
 
 
 def load_weights(family: Family, device: torch.device, dtype: torch.dtype) -> Any:
-    """An adapter is added to its base model's weights, so that it is part of the reference for a KL term."""
+    """Loads the model. An adapter is merged into its base, so that it is part of the reference for a KL term."""
     model = load_base(family, dtype)
     if family.base_name != family.limits.name:
         model = merged(load_adapter(family, model))
@@ -68,14 +68,15 @@ def load_base(family: Family, dtype: torch.dtype) -> Any:
             torch.default_generator.manual_seed(0)  # the same weights in every run, like a checkpoint's
             return auto.from_config(copy.deepcopy(family.architecture), dtype=dtype)
     with _naming_the_model(family.limits):
-        model, found = auto.from_pretrained(family.base_name, dtype=dtype, output_loading_info=True)
-        if missing := sorted(found["missing_keys"]):
+        model, loading_info = auto.from_pretrained(family.base_name, dtype=dtype, output_loading_info=True)
+        missing = sorted(loading_info["missing_keys"])
+        if missing:
             raise ValueError(f"its files lack {len(missing)} tensors, such as {missing[0]}")
     return model
 
 
 def load_adapter(family: Family, base: Any) -> Any:
-    """`model.name`'s adapter, under the name "start"."""
+    """Adds the adapter that `model.name` names to its base model, under the name "start"."""
     import peft
 
     with _naming_the_model(family.limits), warnings.catch_warnings():
@@ -93,13 +94,14 @@ def pick_device() -> torch.device:
 
 
 def pick_dtype(setting: str, device: torch.device) -> torch.dtype:
-    """bf16 only where the hardware has it: on a CPU it can be hundreds of times slower than fp32."""
+    """`auto` picks bf16 only on a GPU that has it, since on a CPU it can be hundreds of times slower than fp32."""
     native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     return torch.bfloat16 if setting == "bfloat16" or (setting == "auto" and native) else torch.float32
 
 
 @contextmanager
 def _naming_the_model(config: ModelConfig) -> Iterator[None]:
+    """Turns transformers' errors into a UserError about `model.name`."""
     bars = transformers.utils.logging
     # Only transformers' own bars are hidden; a download still shows its progress.
     previous = bars.set_tqdm_hook(lambda make, args, options: make(*args, **options | {"disable": True}))

@@ -5,15 +5,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import torch
+from cachetools import LRUCache
 from torch import Tensor, nn
 
 from mmrl.config.schema import Config
 from mmrl.config.stages import stages_of
 from mmrl.core.console import notice
+from mmrl.core.segment import Segment
 from mmrl.models.attention import install_encoder_attention
 from mmrl.models.decoder import Attend, MediaRows, attention_shape, run_decoder
-from mmrl.models.family import EncodedPrompt, Family, SharingFamily
-from mmrl.models.feature_cache import FeatureCache
+from mmrl.models.family import Family, SharingFamily
 from mmrl.models.joined import join_weights
 from mmrl.models.loading import load_weights, pick_device, pick_dtype
 from mmrl.models.sharding import Sharding
@@ -27,8 +28,10 @@ _ENCODER_BATCH_PIXELS = 1 << 25  # values in one pass of the vision encoder: abo
 
 
 class Policy:
+    """Holds the transformers model with its adapters, its kernels and the KL term's reference."""
+
     def __init__(self, family: Family, config: Config, on_device: bool = True) -> None:
-        """Unless `on_device`, the weights wait in host memory."""
+        """Loads the weights onto the device, or into host memory if `on_device` is false."""
         self.family = family
         self.sharding = Sharding()
         self.version = 0  # counts the changes to the weights, so that a sampler knows when its copy is stale
@@ -43,15 +46,15 @@ class Policy:
             join_weights(family.language_model(self.model))
         # Features depend on their batch in the last bit. A CPU gains nothing from batches, and resumes bit for bit.
         self.encoder_batch_pixels = 0 if self.device.type == "cpu" else _ENCODER_BATCH_PIXELS
-        self._cache = None if config.model.train_vision else FeatureCache(config.train.feature_cache_mb << 20)
-        self.original: Policy | None = None
-        # Turning the adapters off gives only the model as loaded. For a later stage they are copied, and nothing else.
-        if any(each.config.algorithm.kl_coef and (each.start or not self._adapter) for each in stages_of(config)):
+        self._cache: LRUCache[bytes, Tensor] | None = None  # a frozen vision encoder's features, in host memory
+        if not config.model.train_vision:
+            self._cache = LRUCache(config.train.feature_cache_mb << 20, getsizeof=lambda features: features.nbytes)
+        self.original: Policy | None = None  # the KL term's reference, unless turning the adapters off gives it
+        if self._needs_reference_copy(config):
             self.original = self._frozen_copy()
         if config.train.gradient_checkpointing:
             enable_checkpointing(self.model)
-        ends = self.model.generation_config.eos_token_id
-        self.end_ids = sorted({*(ends if isinstance(ends, list) else [ends]), family.tokenizer.eos_token_id} - {None})
+        self.end_ids = self._end_ids()
         self.bans = self._bans()
 
     def trainable(self) -> dict[str, nn.Parameter]:
@@ -65,7 +68,7 @@ class Policy:
 
     @contextmanager
     def reference(self) -> Iterator["Policy"]:
-        """The policy as it was when the stage began. With LoRA that costs no second model."""
+        """Yields the policy as it was when the stage began. With LoRA that costs no second model."""
         if self.original:
             yield self.original
         else:
@@ -81,31 +84,32 @@ class Policy:
             with self.original.sharding.gathered([weight], to_change=True):
                 weight.copy_(weights[name])
 
-    def cache_features(self, prompts: Sequence[EncodedPrompt]) -> None:
-        """Gives each prompt a frozen vision encoder's features, so that no later pass has to wait for them."""
+    def cache_features(self, segments: Sequence[Segment]) -> None:
+        """Gives each segment's media a frozen vision encoder's features, so that no later pass has to wait for them."""
         if self._cache is None or not self.shares_prompts:
             return
-        missing = [prompt for prompt in prompts if prompt.media_key and prompt.features is None]
-        by_key = {prompt.media_key: prompt for prompt in missing}
-        found = {key: self._cache.get(key) for key in by_key}
-        new = [prompt for key, prompt in by_key.items() if found[key] is None]
-        for prompt, features in zip(new, self._encode_media(new), strict=True):
-            found[prompt.media_key] = features
-            self._cache.add(prompt.media_key, features)
-        for prompt in missing:
-            prompt.features = found[prompt.media_key]
+        missing = [(segment.media, segment) for segment in segments if segment.media and segment.media.features is None]
+        by_key = {media.key: segment for media, segment in missing}
+        known = {key: self._cache[key] for key in by_key if key in self._cache}
+        new = {key: segment for key, segment in by_key.items() if key not in known}
+        for key, features in zip(new, self._encode_media(list(new.values())), strict=True):
+            known[key] = features
+            if features.nbytes <= self._cache.maxsize:
+                self._cache[key] = features.cpu()
+        for media, _ in missing:
+            media.features = known[media.key]
 
-    def features(self, prompts: Sequence[EncodedPrompt]) -> list[Tensor]:
-        """Returns the vision encoder's features of those prompts that have media."""
-        with_media = [prompt for prompt in prompts if prompt.media_key]
+    def features(self, segments: Sequence[Segment]) -> list[Tensor]:
+        """Returns the vision encoder's features for each of the segments that has media."""
         if self._cache is None:
-            return self._encode_media(with_media)
-        self.cache_features(with_media)
+            return self._encode_media([segment for segment in segments if segment.media])
+        self.cache_features(segments)
         features = []
-        for prompt in with_media:
-            assert prompt.features is not None
-            prompt.features = upload(prompt.features, self.device)
-            features.append(prompt.features)
+        for segment in segments:
+            if segment.media:
+                assert segment.media.features is not None
+                segment.media.features = upload(segment.media.features, self.device)
+                features.append(segment.media.features)
         return features
 
     def hidden_states(
@@ -136,27 +140,29 @@ class Policy:
         return hidden.index_select(0, upload(repeated, self.device))
 
     def head_weight(self) -> Tensor:
-        """The output layer's matrix, with its adapter if it has one."""
+        """Returns the LM head's matrix, with its adapter if it has one."""
         head = self.model.get_output_embeddings()
         adapted = hasattr(head, "lora_A") and not head.disable_adapters
         weight: Tensor = head.weight + head.get_delta_weight("default") if adapted else head.weight
         return weight
 
     def text(self, ids: Sequence[int]) -> str:
-        """Keeps control tokens, which delimit Qwen2-VL's boxes, but not the one that ends the completion."""
+        """Decodes a turn without its end token. Other control tokens stay, since they delimit Qwen2-VL's boxes."""
         shown = ids[:-1] if ids[-1] in self.end_ids else ids
         return str(self.family.tokenizer.decode(list(shown), clean_up_tokenization_spaces=False))
 
-    def _encode_media(self, prompts: Sequence[EncodedPrompt]) -> list[Tensor]:
+    def _encode_media(self, segments: Sequence[Segment]) -> list[Tensor]:
+        """Runs the vision encoder, on as many segments at a time as `encoder_batch_pixels` allows."""
         assert isinstance(self.family, SharingFamily)
-        batches: list[list[EncodedPrompt]] = []
+        batches: list[list[Segment]] = []
         pixels = 0
-        for prompt in prompts:
-            pixels += prompt.pixel_count
+        for segment in segments:
+            assert segment.media
+            pixels += segment.media.pixel_count
             if not batches or pixels > self.encoder_batch_pixels:
                 batches.append([])
-                pixels = prompt.pixel_count
-            batches[-1].append(prompt)
+                pixels = segment.media.pixel_count
+            batches[-1].append(segment)
         return [features for batch in batches for features in self.family.features(self.model, batch)]
 
     def _install_kernels(self) -> Kernels:
@@ -166,7 +172,8 @@ class Policy:
                 "path, which computes the prompt again for each completion and is several times slower."
             )
             return Kernels()
-        sizes = {each.head_dim for each in self.model.modules() if isinstance(getattr(each, "head_dim", None), int)}
+        head_dims = [getattr(module, "head_dim", None) for module in self.model.modules()]
+        sizes = {size for size in head_dims if isinstance(size, int)}
         text_config = self.family.architecture.get_text_config()
         shape = ModelShape(text_config.hidden_size, attention_shape(text_config), sorted(sizes))
         kernels = select_kernels(self.device, self.dtype, shape)
@@ -175,13 +182,26 @@ class Policy:
         install_encoder_attention(self.model, kernels)
         return kernels
 
+    def _needs_reference_copy(self, config: Config) -> bool:
+        """Turning the adapters off gives the model as it was loaded, which is the reference of the first stage only."""
+        with_kl = [stage for stage in stages_of(config) if stage.config.algorithm.kl_coef]
+        return any(stage.start or not self._adapter for stage in with_kl)
+
     def _frozen_copy(self) -> "Policy":
+        """Copies the trained weights, and shares the others."""
         original = copy.copy(self)
         shared = {id(weight): weight for weight in self.model.parameters() if not weight.requires_grad}
         original.model = copy.deepcopy(self.model, shared).requires_grad_(False)
         return original
 
+    def _end_ids(self) -> list[int]:
+        declared = self.model.generation_config.eos_token_id
+        ids = set(declared) if isinstance(declared, list) else {declared}
+        ids.add(self.family.tokenizer.eos_token_id)
+        return sorted(ids - {None})
+
     def _bans(self) -> Tensor:
+        """Marks each id that may never be sampled, and each that may not be sampled before `min_new_tokens`."""
         bans = torch.zeros(len(self.model.get_output_embeddings().weight), dtype=torch.int8)
         bans[self.end_ids] = BANNED_EARLY
         bans[[token for token in self.family.placeholder_ids if 0 <= token < len(bans)]] = BANNED

@@ -13,14 +13,16 @@ from mmrl.core.errors import UserError, suggestion
 def choose_trainable(model: Any, language_model: nn.Module, config: ModelConfig, seed: int) -> Any | None:
     """Sets `requires_grad` throughout. With LoRA, adds adapters to the model in place and returns peft's handle."""
     head = model.get_output_embeddings()
-    learners = [model] if config.train_vision else [language_model, head]
+    trained_parts = [model] if config.train_vision else [language_model, head]
     model.requires_grad_(False)
     if config.lora is None:
-        for module in learners:
+        for module in trained_parts:
             module.requires_grad_(True)
         return None
-    inside = {module for learner in learners for module in learner.modules()}
-    linear = {name: each for name, each in model.named_modules() if isinstance(each, nn.Linear) and each in inside}
+    inside = {module for part in trained_parts for module in part.modules()}
+    linear = {
+        name: module for name, module in model.named_modules() if isinstance(module, nn.Linear) and module in inside
+    }
     if config.lora.targets is None:
         targets = [name for name, module in linear.items() if module is not head]
     else:
@@ -29,11 +31,13 @@ def choose_trainable(model: Any, language_model: nn.Module, config: ModelConfig,
 
 
 def _matching(target: str, names: list[str]) -> list[str]:
-    if found := [name for name in names if f".{name}".endswith(f".{target}")]:
-        return found
+    matches = [name for name in names if f".{name}".endswith(f".{target}")]
+    if matches:
+        return matches
     advice = suggestion(target, {name.rpartition(".")[2] for name in names})
     raise UserError(
-        f"model.lora.targets: {target!r} matches no linear layer; {advice} (the tower's need `model.train_vision`)"
+        f"model.lora.targets: {target!r} matches no linear layer; {advice} "
+        "(the vision encoder's layers count only with `model.train_vision`)"
     )
 
 
@@ -54,7 +58,8 @@ def enable_checkpointing(model: Any) -> None:
         raise UserError(f"train.gradient_checkpointing: {type(model).__name__} does not support it; turn it off")
     enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
     enable({"use_reentrant": False})
-    model.disable_input_require_grads()  # only reentrant checkpointing needs that, and it drags in a frozen tower
+    # Only reentrant checkpointing needs inputs with gradients, which would make a frozen encoder run backward.
+    model.disable_input_require_grads()
     # Layers recompute only in training mode. Their children stay in evaluation mode, because dropout would make the
     # trained distribution differ from the sampled one.
     for module in model.modules():

@@ -1,160 +1,124 @@
-"""From the training data to what one step learns from: sampled groups, or given completions."""
+"""The collector does the first four parts of a step: next prompts, generate, score and advantages.
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+Between them it calls the hooks of the optional methods, which are in `mmrl/algorithms/methods/`.
+"""
 
-from pydantic import BaseModel
+from collections.abc import Sequence
+from dataclasses import replace
+
+from pydantic import BaseModel, ConfigDict, Field
 
 from mmrl.algorithms.advantages import assign_advantages
-from mmrl.algorithms.methods.dynamic_sampling import Refill
-from mmrl.algorithms.methods.length_shaping import shape_lengths
-from mmrl.algorithms.methods.replay import Replay, Stored
+from mmrl.algorithms.method import Engine, Method, RolloutBatch
 from mmrl.core.group import Group
 from mmrl.core.task import Task
-from mmrl.inference.sampling import Groups
-from mmrl.learner.packing import Rollout
+from mmrl.core.trajectory import RolloutGroup, SampleIndex
 from mmrl.rollout.actor import Actor
-from mmrl.rollout.drawn import Drawn, contrast_with_shuffled_frames, inject_targets, score_given
-from mmrl.rollout.loader import Draw, FeedPlace, Taken, TrainingFeed
-from mmrl.scoring.metrics import Stopwatch
+from mmrl.rollout.loader import LoaderState, PromptBatch, PromptLoader
 
 
-class Place(BaseModel):
-    """All that a collector needs to go on after a step."""
+class CollectorState(BaseModel):
+    """All that a collector needs in order to go on after a step. Each further field is a method's state."""
 
-    feed: FeedPlace
-    replay: list[Stored] = []
+    model_config = ConfigDict(extra="allow", validate_by_name=True, serialize_by_alias=True)
 
-
-@dataclass(frozen=True)
-class Experience:
-    groups: list[Group]  # of all ranks
-    rollouts: list[Rollout]  # of this rank
-    place: Place
-    metrics: dict[str, float]
+    loader: LoaderState = Field(validation_alias="feed", serialization_alias="feed")  # its name in a checkpoint
 
 
-@dataclass(frozen=True)
-class _Started:
-    taken: Taken
-    wait: Callable[[], Groups]
-    version: int  # of the weights that it samples from
+class Collector:
+    """Fills a `RolloutBatch` for each step of one stage. All ranks call each method together."""
 
+    def __init__(self, actor: Actor, loader: PromptLoader, methods: Sequence[Method]) -> None:
+        self._actor = actor
+        self._loader = loader
+        self._methods = methods
+        self._config = actor.config
+        self._engine = Engine(actor, loader)
+        self._loader_state = loader.state()  # after the last prompts that a step has used
+        self._indices: dict[int, SampleIndex] = {}  # of this step's prompts on all ranks, by key
 
-class Collector(ABC):
-    def __init__(self, actor: Actor, feed: TrainingFeed) -> None:
-        self._actor, self._feed, self._config = actor, feed, actor.config
+    def new_batch(self, step: int) -> RolloutBatch:
+        """Returns an empty batch. `step` counts from 1 within the stage."""
+        self._indices = {}
+        return RolloutBatch(step, prompts_wanted=self._config.train.prompts_per_step)
 
-    @abstractmethod
-    def collect(self, step: int, clock: Stopwatch) -> Experience:
-        """`step` counts from 1 within the stage."""
+    def next_prompts(self, batch: RolloutBatch) -> PromptBatch:
+        """Returns the prompts for one round of sampling."""
+        prompt_batch = self._load(batch.step, batch)
+        self._loader_state = prompt_batch.state
+        self._indices |= prompt_batch.indices
+        batch.metrics |= prompt_batch.metrics
+        return prompt_batch
 
-    def rewind(self, place: Place) -> None:
-        self._feed.rewind(place.feed)
+    def generate(self, prompt_batch: PromptBatch, batch: RolloutBatch) -> list[RolloutGroup]:
+        """Samples a group for each of this rank's prompts."""
+        settings = self._config.rollout
+        with batch.clock("rollout"):
+            return self._actor.generate(prompt_batch.prompts, settings.group_size, settings.temperature, "train")
 
-    def _take(self, step: int, count: int, clock: Stopwatch) -> Taken:
-        with clock("data"):
-            return self._feed.take(count, progress=min(1.0, (step - 1) / self._config.train.steps))
+    def score(self, groups: Sequence[RolloutGroup], batch: RolloutBatch) -> None:
+        """Gives every completion its reward, and adds the round's groups to the batch."""
+        with batch.clock("reward"):
+            self._actor.score(groups)
+        for method in self._methods:
+            method.after_scoring(groups, batch, self._engine)
+        with batch.clock("reward"):
+            all_groups = self._score_together(groups)
+            batch.add_round(groups, all_groups)
+            for method in self._methods:
+                method.after_round(all_groups, batch)
 
+    def assign_advantages(self, batch: RolloutBatch) -> None:
+        """Gives every completion of the complete batch its advantage."""
+        with batch.clock("rollout"):
+            self._actor.sampler.free_memory()
+        with batch.clock("reward"):
+            for method in self._methods:
+                method.before_advantages(batch)
+            assign_advantages(batch.kept_groups, self._config.algorithm)
+        for method in self._methods:
+            method.after_advantages(batch, self._engine)
+        self._loader.update_curriculum((self._indices[key].source, group) for key, group in batch.groups.items())
 
-class Demonstrations(Collector):
-    def collect(self, step: int, clock: Stopwatch) -> Experience:
-        taken = self._take(step, self._config.train.prompts_per_step, clock)
-        self._actor.sampler.rest()
-        with clock("reward"):
-            groups = self._actor.pooled(score_given(self._actor, taken.posed), with_media=lambda _: False)
-        for group in groups.values():
-            group.completions[0].advantage = 1.0
-        rollouts = [Rollout(each.prompt, [each.given], [1.0]) for each in taken.posed.values() if each.given]
-        return Experience(list(groups.values()), rollouts, Place(feed=taken.place), taken.metrics)
+    def state(self) -> CollectorState:
+        """Returns the state after the last batch."""
+        loader_state = replace(self._loader_state, signals=self._loader.state().signals)
+        method_states = {method.state_key: method.state() for method in self._methods if method.state_key}
+        return CollectorState(loader=loader_state, **method_states)
 
+    def restore(self, state: CollectorState) -> None:
+        """Goes back to an earlier state, when a step is dropped or a run resumes."""
+        self._loader_state = state.loader
+        self._loader.restore(state.loader)
+        method_states = state.model_extra or {}
+        for method in self._methods:
+            if method.state_key in method_states:
+                method.restore(method_states[method.state_key])
 
-class Rollouts(Collector):
-    def __init__(self, actor: Actor, feed: TrainingFeed) -> None:
-        super().__init__(actor, feed)
-        self._settings = settings = self._config.algorithm
-        self._replay = (
-            Replay(settings.replay, feed, actor.cluster, self._config.train.seed) if settings.replay else None
-        )
-        self._buffer: list[Stored] = []
-        self._ahead: _Started | None = None
+    def _load(self, step: int, batch: RolloutBatch) -> PromptBatch:
+        progress = min(1.0, (step - 1) / self._config.train.steps)
+        with batch.clock("data"):
+            return self._loader.next_batch(batch.prompts_wanted, progress)
 
-    def collect(self, step: int, clock: Stopwatch) -> Experience:
-        count, own, draws = self._config.train.prompts_per_step, dict[int, Drawn](), dict[int, Draw]()
-        refill = Refill(self._settings.refill, count)
-        while count:
-            taken, drawn, metrics = self._round(step, count, clock)
-            own, draws = own | drawn, draws | taken.draws
-            with clock("reward"):
-                count = refill.add(self._compared({key: each.group for key, each in drawn.items()}))
-        with clock("rollout"):
-            self._actor.sampler.rest()
-        with clock("reward"):
-            for part in refill.kept, refill.dropped:
-                shape_lengths(list(part.values()), self._settings, self._config.rollout.max_new_tokens)
-            assign_advantages(list(refill.kept.values()), self._settings)
-        groups = dict(sorted((refill.kept | refill.dropped).items()))
-        fresh = {key: self._rollout(own[key], group) for key, group in refill.kept.items() if key in own}
-        recalled: list[Rollout] = []
-        if self._replay:
-            with clock("data"):
-                recalled = self._replay.recall(self._buffer, step)
-                self._buffer = self._replay.updated(self._buffer, step, fresh, draws)
-            metrics["replayed"] = sum(self._actor.cluster.all_gather(len(recalled)))
-        feed = self._feed.observe(taken.place, [(draws[key].source, group) for key, group in groups.items()])
-        place = Place(feed=feed, replay=self._buffer)
-        return Experience(list(groups.values()), [*fresh.values(), *recalled], place, metrics | refill.metrics())
+    def _score_together(self, groups: Sequence[RolloutGroup]) -> dict[int, Group]:
+        """Gathers all ranks' groups, and lets each task's `score_batch` compare them.
 
-    def rewind(self, place: Place) -> None:
-        super().rewind(place)
-        self._buffer, self._ahead = place.replay, None
-
-    def _round(self, step: int, count: int, clock: Stopwatch) -> tuple[Taken, dict[int, Drawn], dict[str, float]]:
-        """With overlap, the next step's rollout starts before this one's update, and so is one step old at most."""
-        started, self._ahead = self._ahead or self._start(step, count, clock), None
-        with clock("rollout"):
-            sampled = started.wait()
-        posed, metrics = started.taken.posed, dict(started.taken.metrics)
-        if self._config.rollout.server.overlap:
-            metrics["staleness"] = self._actor.policy.version - started.version
-            self._ahead = self._start(step + 1, count, clock) if step < self._config.train.steps else None
-        with clock("reward"):
-            groups = self._actor.score(posed, sampled)
-        own = {key: Drawn(posed[key], each, groups[key]) for key, each in zip(posed, sampled, strict=True)}
-        if self._settings.temporal:
-            with clock("rollout"):
-                contrast_with_shuffled_frames(self._actor, own, self._settings.temporal)
-        if self._settings.inject_target:
-            with clock("reward"):
-                inject_targets(self._actor, own)
-        return started.taken, own, metrics
-
-    def _start(self, step: int, count: int, clock: Stopwatch) -> _Started:
-        settings, taken = self._config.rollout, self._take(step, count, clock)
-        with clock("rollout"):
-            wait = self._actor.start(taken.posed, settings.group_size, settings.temperature, "train")
-        return _Started(taken, wait, self._actor.policy.version)
-
-    def _compared(self, own: Mapping[int, Group]) -> dict[int, Group]:
-        """Every rank runs `score_batch`, so that a task's state stays the same on all. The leader's rewards count."""
+        Every rank runs `score_batch`, so that a task's state stays the same on all. The main rank's rewards count.
+        """
         actor = self._actor
-        pooled = actor.pooled(
-            own, lambda group: type(actor.tasks[group.sample.task]).score_batch is not Task.score_batch
-        )
+        gathered = actor.all_gather({group.key: group.without_tokens() for group in groups}, self._has_score_batch)
         with actor.cluster.sync_errors():
-            groups = actor.scorer.compare(list(pooled.values()))
-        for group, completions in zip(
-            groups, actor.cluster.broadcast([each.completions for each in groups]), strict=True
-        ):
+            compared = actor.scorer.compare(list(gathered.values()))
+        final_completions = actor.cluster.broadcast([group.completions for group in compared])
+        all_groups = {}
+        for key, group, completions in zip(gathered, compared, final_completions, strict=True):
             group.completions = completions
-        return dict(zip(pooled, groups, strict=True))
+            all_groups[key] = group
+        # A task or the broadcast may have replaced the completions with copies.
+        for local in groups:
+            for trajectory, completion in zip(local.trajectories, all_groups[local.key].completions, strict=True):
+                trajectory.completion = completion
+        return all_groups
 
-    def _rollout(self, drawn: Drawn, group: Group) -> Rollout:
-        completions = [
-            replace(each, trained=(False,) * len(each.ids))
-            if each.truncated and self._settings.mask_truncated
-            else each
-            for each in drawn.sampled
-        ]
-        return Rollout(drawn.posed.prompt, completions, [each.advantage for each in group.completions])
+    def _has_score_batch(self, group: Group) -> bool:
+        return type(self._actor.tasks[group.sample.task]).score_batch is not Task.score_batch

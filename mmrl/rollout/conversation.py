@@ -15,36 +15,44 @@ _LEADING_MEDIA = re.compile(rf"(?:(?:{IMAGE_MARKER}|{VIDEO_MARKER})\s*)*")
 
 
 def compose(task: Task, sample: Sample, context: Context, rng: Random) -> list[Message]:
-    """The task's prompt, then its instructions, with exactly one marker for each image and video."""
+    """Returns the task's prompt and then its instructions, with exactly one marker for each image and video."""
     options = context.options
-    worded = sample
-    if options.prompts:
-        wording = rng.choice(options.prompts) if context.training else options.prompts[0]
-        question = _LEADING_MEDIA.sub("", sample.question, count=1)
-        worded = replace(
-            sample, question=sample.question.removesuffix(question) + wording.replace("{question}", question)
-        )
-    prompt = task.prompt(worded, context)
+    prompt = task.prompt(_reworded(sample, context, rng), context)
     messages = [Message("user", prompt)] if isinstance(prompt, str) else list(prompt)
     if not messages or messages[-1].role != "user":
         raise UserError("the last of `messages` must be the user's; the expected reply goes in `answer`")
-    asks = sample.question or sample.messages or sample.system or options.instruction
-    if not asks and (type(task).prompt is Task.prompt or not messages[-1].content):
+    row_asks = sample.question or sample.messages or sample.system or options.instruction
+    task_asks = type(task).prompt is not Task.prompt and messages[-1].content
+    if not row_asks and not task_asks:
         others = f"; its other fields are {', '.join(sample.extra)}" if sample.extra else ""
         raise UserError(f"the row has no `question` or `messages`{others}")
     instruction = task.instruction(sample, context) if options.instruction is None else options.instruction
-    lines = messages[-1].content, instruction, THINKING_INSTRUCTION if options.thinking else ""
-    messages[-1] = Message("user", "\n".join(filter(None, lines)))
+    lines = [messages[-1].content, instruction]
+    if options.thinking:
+        lines.append(THINKING_INSTRUCTION)
+    messages[-1] = Message("user", "\n".join(line for line in lines if line))
     if sample.system and messages[0].role != "system":
         messages.insert(0, Message("system", sample.system))
     return _with_markers(messages, sample)
 
 
+def _reworded(sample: Sample, context: Context, rng: Random) -> Sample:
+    """Puts one of the `prompts` option's wordings around the question. Media markers at its start stay in front."""
+    wordings = context.options.prompts
+    if not wordings:
+        return sample
+    wording = rng.choice(wordings) if context.training else wordings[0]
+    question = _LEADING_MEDIA.sub("", sample.question, count=1)
+    markers = sample.question.removesuffix(question)
+    return replace(sample, question=markers + wording.replace("{question}", question))
+
+
 def _with_markers(messages: list[Message], sample: Sample) -> list[Message]:
-    first = next(number for number, message in enumerate(messages) if message.role == "user")
+    """Puts media that no message marks at the start of the user's first message."""
+    first = [message.role for message in messages].index("user")
     for marker, media in [(VIDEO_MARKER, sample.videos), (IMAGE_MARKER, sample.images)]:
-        markers = sum(message.content.count(marker) for message in messages)
-        check_markers(markers, marker, len(media))
-        if not markers:
+        count = sum(message.content.count(marker) for message in messages)
+        check_markers(count, marker, len(media))
+        if not count:
             messages[first] = Message("user", marker * len(media) + messages[first].content)
     return messages

@@ -1,99 +1,128 @@
-"""From a row to what the model reads, once for a whole group."""
+"""Turns a decoded row into the prompt that the model reads, once for a whole group."""
 
 from collections.abc import Callable, Sequence
-from concurrent.futures import Executor
-from dataclasses import dataclass, replace
+from concurrent.futures import Executor, ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from random import Random
-from typing import Any
+from typing import Any, TypeVar
 
-from mmrl.algorithms.demonstration import demonstration, target_completion
+from mmrl.algorithms.method import Method
 from mmrl.config.schema import Config
 from mmrl.core.errors import UserError, located
 from mmrl.core.group import Context
 from mmrl.core.sample import Message, Sample
+from mmrl.core.segment import EncodedPrompt
 from mmrl.core.task import Task
-from mmrl.core.video import Clip
+from mmrl.core.trajectory import PreparedPrompt, SampleIndex
 from mmrl.data.clips import read_clip
 from mmrl.data.images import load_image
-from mmrl.data.prefetch import Decoded
+from mmrl.data.prefetch import Decoded, worker_count
 from mmrl.data.routing import check_label
-from mmrl.inference.sampling import Sampled
-from mmrl.models.family import EncodedPrompt, Family, opens_thinking
+from mmrl.models.family import Family, SharingFamily
 from mmrl.rollout.conversation import compose
 
-
-@dataclass(frozen=True)
-class Posed:
-    sample: Sample
-    context: Context
-    prompt: EncodedPrompt
-    verifiable: bool = True
-    given: Sampled | None = None  # what supervised learning imitates, or a failed group is shown
-    shuffled: EncodedPrompt | None = None  # with its videos' frames out of order
+PendingPrompt = Callable[[], PreparedPrompt]  # waits for the tokenising workers, and raises UserError for a bad row
+_Result = TypeVar("_Result")
 
 
-def pose(decoded: Decoded, family: Family, config: Config, rng: Random, progress: float, training: bool) -> Posed:
-    return start_posing(decoded, family, config, rng, progress, training, workers=None)()
+class PromptPreparer:
+    """Runs a task's hooks on the calling thread, in the rows' order, and tokenises in worker threads."""
+
+    def __init__(self, family: Family, config: Config, training: bool, methods: Sequence[Method] = ()) -> None:
+        self._family = family
+        self._config = config
+        self._training = training
+        self._methods = methods
+        self._workers = _tokenising_workers(family, config)
+
+    def start(self, decoded: Decoded, index: SampleIndex, rng: Random) -> PendingPrompt:
+        """Writes the row's messages, and gives them to the workers. Raises UserError for a bad row."""
+        family = self._family
+        problem = decoded.problem
+        with located(problem.sample.origin):
+            sample = _prepared_sample(decoded, rng)
+            # The decoding workers resized the row's own media, which is of no use if the task has made others.
+            resized = decoded.resized if sample is problem.sample else None
+            decoded_images = list(sample.images)
+            if resized is None:
+                clips = [read_clip(video, self._config) for video in sample.videos]
+                frames = family.frames(sample.images, clips)
+            else:
+                clips = resized.clips
+                frames = decoded.frames
+            context = Context(problem.options, index.progress, self._training, frames)
+            messages = _messages(problem.task, sample, context, problem.verifiable, rng)
+            if resized is None:
+                media = family.resize(sample.images, clips)
+            elif _were_touched(sample.images, decoded_images):
+                media = replace(resized, images=family.resize(sample.images, clips).images)
+            else:
+                media = resized
+        encode = partial(family.encode_resized, messages, media)
+        wait_for_segment = self._workers.submit(encode).result if self._workers else encode
+
+        def finish() -> PreparedPrompt:
+            with located(sample.origin):
+                segment = wait_for_segment()
+                self._check_length(segment)
+                prompt = PreparedPrompt(index, sample, context, problem.verifiable, messages, media, segment, rng)
+                for method in self._methods:
+                    method.prepare(prompt, problem.task, family)
+            return prompt
+
+        return finish
+
+    def _check_length(self, segment: EncodedPrompt) -> None:
+        limit = prompt_limit(self._family, self._config)
+        if len(segment) > limit:
+            raise UserError(
+                f"the prompt has {len(segment)} tokens and the limit is {limit}; lower model.max_pixels or "
+                "model.video.max_frames, or raise data.max_prompt_tokens"
+            )
 
 
-def start_posing(
-    decoded: Decoded,
-    family: Family,
-    config: Config,
-    rng: Random,
-    progress: float,
-    training: bool,
-    workers: Executor | None,
-) -> Callable[[], Posed]:
-    """Runs the task's hooks, and gives the prompt to the workers to tokenise. Returns a function that waits for it."""
-    task = decoded.problem.task
-    verifiable = decoded.problem.verifiable
-    with located(decoded.problem.sample.origin):
-        sample = _prepared(decoded, rng)
-        # The workers resized the row's own media, which is of no use if the task has made others.
-        resized = decoded.resized if sample is decoded.problem.sample else None
-        decoded_images = list(sample.images)
-        if resized is None:
-            clips = [read_clip(video, config) for video in sample.videos]
-            frames = family.frames(sample.images, clips)
-        else:
-            clips = resized.clips
-            frames = decoded.frames
-        context = Context(decoded.problem.options, progress, training, frames)
-        messages = _messages(task, sample, context, verifiable, rng)
-        if resized is None:
-            media = family.resize(sample.images, clips)
-        elif _were_touched(sample.images, decoded_images):
-            media = replace(resized, images=family.resize(sample.images, clips).images)
-        else:
-            media = resized
-        given_text = _given_text(task, sample, context, family, messages, config, rng) if training else None
-    encode = partial(family.encode_resized, messages, media)
-    wait_for_prompt = workers.submit(encode).result if workers else encode
-
-    def finish() -> Posed:
-        with located(sample.origin):
-            prompt = wait_for_prompt()
-            _check_length(prompt, family, config)
-            posed = Posed(sample, context, prompt, verifiable)
-            if given_text is not None:
-                posed = replace(posed, given=_given(given_text, prompt, family))
-            if training and config.algorithm.temporal and media.clips:
-                shuffled = replace(media, clips=[_shuffled(clip, rng) for clip in media.clips])
-                posed = replace(posed, shuffled=family.encode_resized(messages, shuffled))
-        return posed
-
-    return finish
+def prepare_together(start: Callable[[int], PendingPrompt], places: range) -> list[PreparedPrompt | UserError]:
+    """Starts every row before it waits for any, so that the workers tokenise them side by side."""
+    started = [_attempt(partial(start, place)) for place in places]
+    return [pending if isinstance(pending, UserError) else _attempt(pending) for pending in started]
 
 
-def _prepared(decoded: Decoded, rng: Random) -> Sample:
-    sample = decoded.problem.sample
-    made = decoded.problem.task.prepare(sample, rng)
-    if made is sample:
-        return sample
-    kept = {name: getattr(sample, name) for name in ("id", "task", "source", "origin", "verifier")}
-    return replace(made, images=[load_image(image) for image in made.images], **kept)
+def prompt_limit(family: Family, config: Config) -> int:
+    """Returns the most tokens that a prompt may have."""
+    room = family.context_length - config.rollout.max_new_tokens
+    if room <= 0:
+        raise UserError(
+            f"rollout.max_new_tokens leaves no room for a prompt in this model's {family.context_length} tokens; "
+            "lower it"
+        )
+    return config.data.max_prompt_tokens or room
+
+
+def _attempt(work: Callable[[], _Result]) -> _Result | UserError:
+    try:
+        return work()
+    except UserError as error:
+        return error
+
+
+def _tokenising_workers(family: Family, config: Config) -> Executor | None:
+    """Returns a pool apart from the decoders', or this step's prompts would queue behind the next step's photos."""
+    # An unknown processor may change its tokenizer's settings in each call, which fails beside another thread.
+    if not isinstance(family, SharingFamily) or not worker_count(config):
+        return None
+    family.tokenizer.encode("")  # the first call replaces the padding and truncation that its file may set
+    return ThreadPoolExecutor(worker_count(config), "mmrl-tokenise")
+
+
+def _prepared_sample(decoded: Decoded, rng: Random) -> Sample:
+    """Calls the task's `prepare`. A sample that it makes keeps the row's identity and options."""
+    original = decoded.problem.sample
+    prepared = decoded.problem.task.prepare(original, rng)
+    if prepared is original:
+        return original
+    identity = {name: getattr(original, name) for name in ("id", "task", "source", "origin", "verifier")}
+    return replace(prepared, images=[load_image(image) for image in prepared.images], **identity)
 
 
 def _messages(task: Task, sample: Sample, context: Context, verifiable: bool, rng: Random) -> list[Message]:
@@ -112,54 +141,3 @@ def _were_touched(images: Sequence[Any], decoded_images: Sequence[Any]) -> bool:
     if list(map(id, images)) != list(map(id, decoded_images)):
         return True
     return any(image.is_loaded for image in images)
-
-
-def _check_length(prompt: EncodedPrompt, family: Family, config: Config) -> None:
-    limit = prompt_limit(family, config)
-    if len(prompt) > limit:
-        raise UserError(
-            f"the prompt has {len(prompt)} tokens and the limit is {limit}; lower model.max_pixels or "
-            "model.video.max_frames, or raise data.max_prompt_tokens"
-        )
-
-
-def _given_text(
-    task: Task, sample: Sample, context: Context, family: Family, messages: list[Message], config: Config, rng: Random
-) -> str | None:
-    """Returns the completion that a cold start imitates, or that a group with no right answer is shown."""
-    settings = config.algorithm
-    if not settings.supervised and not (settings.inject_target and sample.labelled):
-        return None
-    think_opened = opens_thinking(family.chat_text(messages))
-    if settings.supervised:
-        return demonstration(task, sample, context, think_opened, settings.thought_dropout, rng)
-    return target_completion(task, sample, context, think_opened)
-
-
-def _given(text: str, prompt: EncodedPrompt, family: Family) -> Sampled:
-    ids = tuple(family.encode_reply(text))
-    if len(prompt) + len(ids) > (context := _context_length(family)):
-        raise UserError(
-            f"prompt and completion have {len(prompt) + len(ids)} tokens and the model takes {context}; shorten one"
-        )
-    return Sampled(ids, (0.0,) * len(ids), (True,) * len(ids), truncated=False, origin="given")
-
-
-def _shuffled(clip: Clip, rng: Random) -> Clip:
-    order = list(range(len(clip.frames)))
-    while len(order) > 1 and order == sorted(order):
-        rng.shuffle(order)
-    return replace(clip, frames=[clip.frames[each] for each in order])
-
-
-def _context_length(family: Family) -> int:
-    return getattr(family.architecture.get_text_config(), "max_position_embeddings", None) or 1 << 30
-
-
-def prompt_limit(family: Family, config: Config) -> int:
-    context = _context_length(family)
-    if context <= config.rollout.max_new_tokens:
-        raise UserError(
-            f"rollout.max_new_tokens leaves no room for a prompt in this model's {context} tokens; lower it"
-        )
-    return int(config.data.max_prompt_tokens or context - config.rollout.max_new_tokens)

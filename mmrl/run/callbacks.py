@@ -1,4 +1,4 @@
-"""Calls the user's callbacks, so that a faulty one stops the run where it can be saved."""
+"""Calls the user's callbacks, in such a way that a faulty one stops the run where it can be saved."""
 
 from collections.abc import Callable, Iterable
 
@@ -9,15 +9,20 @@ from mmrl.distributed.cluster import Cluster
 
 class Callbacks:
     def __init__(self, callbacks: Iterable[Callback], cluster: Cluster) -> None:
-        self._callbacks, self._cluster = list(callbacks), cluster
-        if others := [each for each in self._callbacks if not isinstance(each, Callback)]:
-            raise UserError(f"callbacks: {others[0]!r} should be an instance of a subclass of mmrl.Callback")
+        self._callbacks = list(callbacks)
+        self._cluster = cluster
+        for callback in self._callbacks:
+            if not isinstance(callback, Callback):
+                raise UserError(f"callbacks: {callback!r} should be an instance of a subclass of mmrl.Callback")
 
-    def tell(self, call: Callable[[Callback], None]) -> None:
+    def call(self, hook: Callable[[Callback], None]) -> None:
+        """Runs the hook on each callback, on the main rank. If one fails, every rank raises the same UserError."""
         with self._cluster.sync_errors():
-            for callback in self._callbacks if self._cluster.is_main else []:
+            if not self._cluster.is_main:
+                return
+            for callback in self._callbacks:
                 try:
-                    call(callback)
+                    hook(callback)
                 except Exception as error:
                     name = type(callback).__name__
                     raise UserError(f"the callback {name} failed with {type(error).__name__}: {error}") from error

@@ -8,43 +8,47 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
 from mmrl.config.schema import Config
-from mmrl.config.stages import stage_of_step, stages_of
 from mmrl.core.errors import UserError
 from mmrl.distributed.cluster import Cluster
-from mmrl.rollout.collector import Place
+from mmrl.rollout.collector import CollectorState
 
 FORMAT = 1
 _FILE_BYTES = 2 << 30  # bounds the host memory that a save takes
 
 
 class State(BaseModel):
-    """`state.json`. The schedule and all random draws follow from the config, the step and the place."""
+    """A checkpoint's `state.json`. The learning rate and all random numbers follow from the config and this state."""
+
+    model_config = ConfigDict(validate_by_name=True, serialize_by_alias=True)
 
     format: int = FORMAT
     step: int
-    config: dict[str, Any]  # resolved
+    config: dict[str, Any]  # with every key resolved
     dtype: str  # that the model computed in
-    rows: list[int]  # for each training source of the step's stage, as is the next
-    bad_rows: list[list[int]]
-    place: Place
+    rows: list[int]  # how many each training source of the step's stage has
+    bad_rows: list[list[int]]  # the numbers of each such source's bad rows
+    collector: CollectorState = Field(validation_alias="place", serialization_alias="place")
     tasks: list[dict[str, Any]]  # each rank's task states, by task
-    files: dict[str, list[str]] = {}  # of the parts "weights" and "optimizer"
+    evaluated: bool | None = None  # whether the step's evaluation is in the logs; the first release did not say
+    files: dict[str, list[str]] = {}  # the file names of the parts "weights" and "optimizer"
+
+    def to_json(self) -> bytes:
+        return json.dumps(self.model_dump(mode="json")).encode()
 
 
 class Checkpoint:
-    def __init__(self, folder: Path) -> None:
+    """One `checkpoints/step-N` folder. Its tensors are read only when they are asked for."""
+
+    def __init__(self, folder: Path, state: State | None = None) -> None:
+        """`state` is given for a checkpoint that this process has just written."""
         self.folder = folder
-        with _reading(folder):
-            stored = json.loads((folder / "state.json").read_bytes())
-            if stored["format"] > FORMAT:
-                raise UserError(f"{folder} has format {stored['format']}, from a newer mmrl; upgrade to open it")
-            self.state = State.model_validate(stored)
+        self.state = state or _read_state(folder)
         self.step = self.state.step
 
     @classmethod
@@ -54,49 +58,27 @@ class Checkpoint:
 
     @property
     def config(self) -> Config:
-        """The settings that decide what the weights mean. Keys that are newer than the run have their defaults."""
+        """Returns the settings that decide what the weights mean. Keys that are newer than the run have defaults."""
         stored = self.state.config
-        kept = {section: stored[section] for section in ("model", "rollout", "algorithm", "train", "stages")}
-        return Config.model_validate(kept | {"data": {key: stored["data"][key] for key in ("train", "curriculum")}})
-
-    def refuse_changes(self, config: Config, sections: Iterable[str]) -> None:
-        self._refuse_changes(self.config, config, sections)
-
-    def refuse_other_training(self, config: Config) -> None:
-        """The stages that have begun must be as they were. The one at hand may grow, and those to come may change."""
-        self.refuse_changes(config, ["model", "train.seed"])
-        before, now = stages_of(self.config), stages_of(config)
-        reached = stage_of_step(before, self.step).number
-        for old, new in zip(before[: reached + 1], now, strict=False):
-            sections = ["data.train", "data.curriculum", "algorithm", *["train.steps"] * (old.number < reached)]
-            self._refuse_changes(old.config, new.config, sections, new.place)
-        if stage_of_step(now, self.step).number != reached:
-            raise UserError(
-                f"{config.output} is at step {self.step}, in stages.{reached}, and these `stages` put that step in "
-                "another; restore them, or set another `output`"
-            )
-
-    def _refuse_changes(self, old: Config, new: Config, sections: Iterable[str], place: str = "") -> None:
-        before, now = (dict(_flatten(each.model_dump(mode="json"))) for each in (old, new))
-        prefixes = tuple(f"{section}." for section in sections)
-        changed = [key for key in before | now if before.get(key) != now.get(key) and f"{key}.".startswith(prefixes)]
-        if changed:
-            listed = ", ".join(f"{place}{key} was {before.get(key)!r}" for key in changed)
-            raise UserError(
-                f"{new.output} holds a run with other settings ({listed}); restore them, or set another `output`"
-            )
+        values = {section: stored[section] for section in ("model", "rollout", "algorithm", "train", "stages")}
+        values["data"] = {key: stored["data"][key] for key in ("train", "curriculum")}
+        return Config.model_validate(values)
 
     def tensors(self, part: str) -> Mapping[str, Tensor]:
+        """Returns the tensors of the part "weights" or "optimizer", by name."""
         return _StoredTensors(self.folder, self.state.files.get(part, []))
 
 
 class _StoredTensors(Mapping[str, Tensor]):
     """Reads each tensor when it is asked for."""
 
-    def __init__(self, folder: Path, files: Sequence[str]) -> None:
-        with _reading(folder):
-            opened: list[Any] = [safe_open(folder / name, "pt") for name in files]
-        self._folder, self._files = folder, {name: file for file in opened for name in file.keys()}  # noqa: SIM118
+    def __init__(self, folder: Path, file_names: Sequence[str]) -> None:
+        self._folder = folder
+        self._files: dict[str, Any] = {}  # by the name of a tensor
+        with reading(folder):
+            for file_name in file_names:
+                file: Any = safe_open(folder / file_name, "pt")
+                self._files |= dict.fromkeys(file.keys(), file)
 
     def __getitem__(self, name: str) -> Tensor:
         if name not in self._files:
@@ -112,34 +94,43 @@ class _StoredTensors(Mapping[str, Tensor]):
 
 
 def complete(run: Path) -> dict[int, Path]:
-    folders = (path.parent for path in run.glob("checkpoints/step-*/state.json"))
-    return {int(folder.name[5:]): folder for folder in folders if folder.name[5:].isdecimal()}
+    """Returns the folder of each checkpoint that was written to its end, by step."""
+    folders = {}
+    for state_file in run.glob("checkpoints/step-*/state.json"):
+        step = state_file.parent.name.removeprefix("step-")
+        if step.isdecimal():
+            folders[int(step)] = state_file.parent
+    return folders
 
 
 def save_checkpoint(run: Path, state: State, tensors: Iterable[tuple[str, str, Tensor]], cluster: Cluster) -> Path:
-    """The ranks take turns with the tensors. The folder gets its name only when all of it is on the disk."""
-    partial, final = run / "checkpoints" / "partial", run / "checkpoints" / f"step-{state.step:06}"
-    writer = _Writer(partial, cluster.rank)
+    """Writes a checkpoint, with the tensors shared out over the ranks. Each tensor comes with its part and its name.
+
+    The folder gets its name only when all of it is on the disk.
+    """
+    partial = run / "checkpoints" / "partial"
+    final = run / "checkpoints" / f"step-{state.step:06}"
+    writer = _TensorWriter(partial, cluster.rank)
     try:
         with cluster.sync_errors(), _writing(final):
             if cluster.is_main:
                 shutil.rmtree(partial, ignore_errors=True)
                 partial.mkdir(parents=True)
-        loads = [0] * cluster.size
+        bytes_by_rank = [0] * cluster.size
         for part, name, tensor in tensors:
-            rank = loads.index(min(loads))
-            loads[rank] += tensor.nbytes
+            rank = bytes_by_rank.index(min(bytes_by_rank))
+            bytes_by_rank[rank] += tensor.nbytes
             if rank == cluster.rank:
                 writer.add(part, name, tensor)
         with cluster.sync_errors(), _writing(final):
             writer.finish()
-        written = cluster.all_gather(writer.files)
-        state.files = {part: [name for own in written for name in own[part]] for part in writer.files}
+        files_by_rank = cluster.all_gather(writer.files)
+        state.files = {part: [name for files in files_by_rank for name in files[part]] for part in writer.files}
         with cluster.sync_errors(), _writing(final):
             if cluster.is_main:
-                (partial / "state.json").write_text(json.dumps(state.model_dump(mode="json")), encoding="utf-8")
+                (partial / "state.json").write_bytes(state.to_json())
                 flush_to_disk(partial / "state.json", partial)
-                shutil.rmtree(final, ignore_errors=True)  # what a kill left of an older one
+                shutil.rmtree(final, ignore_errors=True)  # a kill may have left part of an older one
                 partial.rename(final)
                 flush_to_disk(final.parent)
     finally:
@@ -148,11 +139,13 @@ def save_checkpoint(run: Path, state: State, tensors: Iterable[tuple[str, str, T
     return final
 
 
-def prune(run: Path, keep_last: int, also: Collection[int]) -> None:
+def prune(run: Path, keep_last: int, also_keep: Collection[int]) -> None:
+    """Removes every checkpoint but the last `keep_last` and those of the steps in `also_keep`."""
     folders = complete(run)
-    kept = {folders[step] for step in [*sorted(folders)[-keep_last:], *also] if step in folders}
+    kept_steps = [*sorted(folders)[-keep_last:], *also_keep]
+    kept = {folders[step] for step in kept_steps if step in folders}
     for folder in run.glob("checkpoints/step-*"):
-        if folder not in kept and folder.name[5:].isdecimal():
+        if folder not in kept and folder.name.removeprefix("step-").isdecimal():
             (folder / "state.json").unlink(missing_ok=True)  # first, so that half a folder never counts
             shutil.rmtree(folder)
 
@@ -166,18 +159,19 @@ def flush_to_disk(*paths: Path) -> None:
             os.close(descriptor)
 
 
-class _Writer:
-    """Keeps an error until the end, because the other ranks need this one to go on gathering."""
+class _TensorWriter:
+    """Writes one rank's tensors. An error waits for `finish`, since the other ranks need this one to gather."""
 
     def __init__(self, folder: Path, rank: int) -> None:
-        self._folder, self._rank = folder, rank
+        self._folder = folder
+        self._rank = rank
         self.files: dict[str, list[str]] = {"weights": [], "optimizer": []}
         self._waiting: dict[str, dict[str, Tensor]] = {part: {} for part in self.files}
         self._error: Exception | None = None
 
     def add(self, part: str, name: str, tensor: Tensor) -> None:
         self._waiting[part][name] = tensor.detach().cpu().contiguous()
-        if sum(each.nbytes for each in self._waiting[part].values()) >= _FILE_BYTES:
+        if sum(waiting.nbytes for waiting in self._waiting[part].values()) >= _FILE_BYTES:
             self._write(part)
 
     def finish(self) -> None:
@@ -187,14 +181,25 @@ class _Writer:
             raise self._error
 
     def _write(self, part: str) -> None:
-        tensors, self._waiting[part] = self._waiting[part], {}
-        if tensors and not self._error:
-            self.files[part].append(f"{part}-{self._rank}-{len(self.files[part])}.safetensors")
-            try:
-                save_file(tensors, path := self._folder / self.files[part][-1])
-                flush_to_disk(path)
-            except (OSError, SafetensorError) as error:
-                self._error = error
+        tensors = self._waiting[part]
+        self._waiting[part] = {}
+        if not tensors or self._error:
+            return
+        path = self._folder / f"{part}-{self._rank}-{len(self.files[part])}.safetensors"
+        self.files[part].append(path.name)
+        try:
+            save_file(tensors, path)
+            flush_to_disk(path)
+        except (OSError, SafetensorError) as error:
+            self._error = error
+
+
+def _read_state(folder: Path) -> State:
+    with reading(folder):
+        stored = json.loads((folder / "state.json").read_bytes())
+        if stored["format"] > FORMAT:
+            raise UserError(f"{folder} has format {stored['format']}, from a newer mmrl; upgrade to open it")
+        return State.model_validate(stored)
 
 
 @contextmanager
@@ -203,22 +208,15 @@ def _writing(folder: Path) -> Iterator[None]:
         yield
     except (OSError, SafetensorError) as error:
         raise UserError(
-            f"cannot write {folder} ({error}). Earlier checkpoints are whole: free some space, and run it again"
+            f"cannot write {folder} ({error}). Earlier checkpoints are intact: free some space, and run it again"
         ) from None
 
 
 @contextmanager
-def _reading(folder: Path) -> Iterator[None]:
+def reading(folder: Path) -> Iterator[None]:
+    """Turns the errors of a checkpoint that cannot be read into a UserError."""
     try:
         yield
     except (OSError, SafetensorError, json.JSONDecodeError, ValidationError, KeyError) as error:
         reason = str(error).splitlines()[0]
-        raise UserError(f"{folder} is damaged ({reason}); remove it to use the one before") from None
-
-
-def _flatten(value: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    if isinstance(value, dict | list):
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _flatten(item, f"{prefix}.{key}" if prefix else str(key))
-    else:
-        yield prefix, value
+        raise UserError(f"{folder} is damaged ({reason}); remove it to use the checkpoint before") from None

@@ -1,43 +1,65 @@
-"""One stage's data, and its place in that data."""
+"""The stages of a run as it trains. Each has its own data and collector, and all share the model and the sampler."""
 
-from mmrl.config.stages import Stage
+from collections import deque
+
+from mmrl.algorithms.methods import methods_of
+from mmrl.config.schema import Config
+from mmrl.config.stages import Stage, stage_of_step, stages_of
 from mmrl.core.errors import UserError
 from mmrl.data.bad_rows import BadRows
 from mmrl.data.routing import Router
 from mmrl.data.source import open_sources
 from mmrl.rollout.actor import Actor
-from mmrl.rollout.collector import Collector, Demonstrations, Place, Rollouts
-from mmrl.rollout.loader import TrainingFeed
-from mmrl.run.checkpoints import State
+from mmrl.rollout.collector import Collector
+from mmrl.rollout.loader import PromptLoader
+from mmrl.rollout.overlap import OverlappingCollector
+from mmrl.rollout.supervised import SupervisedCollector
+from mmrl.run.health import Health
 
 
 class StageRun:
+    """One stage with its data. Once it has begun, it also has an actor and a collector."""
+
     def __init__(self, stage: Stage, router: Router) -> None:
-        """Opens and looks over the data, which needs no model."""
-        self.stage, self.config = stage, stage.config
-        self._router = router.with_options(stage.config.tasks)
+        """Opens the data and checks some of its rows, which needs no model."""
+        self.stage = stage
+        self.config = stage.config
+        self.health = Health(stage.config)
         self.bad_rows = BadRows(stage.config.data.max_bad_share)
+        self._router = router.with_options(stage.config.tasks)
         self.sources, self.eval_sources = open_sources(stage.config, self._router)
         self.bad_rows.look_over([*self.sources, *self.eval_sources])
 
     def begin(self, actor: Actor) -> None:
-        self.actor = actor.with_settings(self.config, self._router)
-        feed = TrainingFeed(self.sources, actor.family, self.config, self.bad_rows, actor.cluster)
-        self.collector: Collector = (Demonstrations if self.config.algorithm.supervised else Rollouts)(self.actor, feed)
-        self.place = Place(feed=feed.place())  # as of the last whole step
+        self.actor = actor.for_stage(self.config, self._router)
+        methods = methods_of(self.config)
+        loader = PromptLoader(self.sources, actor.family, self.config, self.bad_rows, actor.cluster, methods)
+        self.collector = _collector_class(self.config)(self.actor, loader, methods)
 
-    def refuse_other_rows(self, state: State) -> None:
-        for number, before in enumerate(state.rows):
-            if (now := len(self.sources[number])) != before:
-                raise UserError(
-                    f"{self.stage.place}data.train.{number} has {now:,} rows and had {before:,} when "
-                    f"{self.config.output} was trained, so its order is lost; restore them (a bad row can be mended in "
-                    "place), or export the run and start a new one from the export"
-                )
 
-    def resume(self, state: State) -> None:
-        self.place = state.place
-        self.bad_rows.earlier = dict(zip(self.sources, map(set, state.bad_rows), strict=True))
+class Stages:
+    """The stage that holds the last step done, and those that follow it."""
 
-    def is_due(self, every: int, steps_done: int) -> bool:
-        return steps_done == self.stage.end or (every > 0 and (steps_done - self.stage.start) % every == 0)
+    def __init__(self, config: Config, router: Router, steps_done: int) -> None:
+        """Opens the data of all those stages, so that a mistake in any shows before the first step."""
+        stages = stages_of(config)
+        first = stage_of_step(stages, steps_done).number
+        self.total_steps = stages[-1].end
+        self.current = StageRun(stages[first], router)
+        self._upcoming = deque(StageRun(stage, router) for stage in stages[first + 1 :])
+        has_evaluation = any(run.eval_sources for run in [self.current, *self._upcoming])
+        if config.train.keep_best and "eval/" in config.train.best_metric and not has_evaluation:
+            raise UserError("train.keep_best needs data.eval, or a train.best_metric such as `reward`")
+
+    def next_is_due(self, steps_done: int) -> bool:
+        return bool(self._upcoming) and steps_done == self.current.stage.end
+
+    def begin_next(self, actor: Actor) -> None:
+        self.current = self._upcoming.popleft()
+        self.current.begin(actor)
+
+
+def _collector_class(config: Config) -> type[Collector]:
+    if config.algorithm.supervised:
+        return SupervisedCollector
+    return OverlappingCollector if config.rollout.server.overlap else Collector

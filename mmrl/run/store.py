@@ -1,4 +1,4 @@
-"""A run's folder as the trainer uses it: its lock, logs, report and checkpoints. The leading rank does the writing."""
+"""The run store: a run's folder as the trainer uses it, with its lock, its logs and its checkpoints."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -8,135 +8,148 @@ from torch import Tensor
 
 from mmrl.config.schema import Config
 from mmrl.config.stages import stages_of
-from mmrl.core.console import notice
 from mmrl.core.errors import UserError
 from mmrl.core.group import Group
 from mmrl.distributed.cluster import Cluster
-from mmrl.reporting.report import write_report
 from mmrl.run.checkpoints import Checkpoint, State, complete, flush_to_disk, prune, save_checkpoint
-from mmrl.run.folder import RunFolder, ranked_steps, read_metrics
+from mmrl.run.folder import RunFolder, ranked_steps, read_metrics, replace_file
 from mmrl.run.gallery_items import GalleryItem
 from mmrl.run.loggers import Loggers
 
 
-class History:
+class RunStore:
+    """All ranks call each method together. The main rank holds the lock and writes the logs."""
+
     def __init__(self, config: Config, cluster: Cluster) -> None:
-        self._config, self._cluster, self._folder = config, cluster, RunFolder(config)
-        self.path, self._loggers = self._folder.path, Loggers(config, cluster.is_main)
+        """Locks the folder, and reads its last checkpoint and the metrics up to that. It changes nothing there."""
+        self._config = config
+        self._cluster = cluster
+        self._folder = RunFolder(config)
+        self._loggers = Loggers(config, cluster.is_main)
+        self._logs_are_open = False
+        self.path = self._folder.path
         with cluster.sync_errors():
             self._lock = self._folder.claim() if cluster.is_main else None
         with cluster.sync_errors():
             if not (self.path / ".lock").exists():
                 raise UserError(f"output: rank {cluster.rank} cannot see {self.path}; put it on a disk that all share")
             self.checkpoint = Checkpoint.latest(self.path)
-        self.saved_step = self.checkpoint.step if self.checkpoint else 0
-        self.metrics = cluster.broadcast(
-            read_metrics(self.path, self.saved_step) if self.checkpoint and cluster.is_main else []
-        )
-        self._begun, self._stage_ends = False, [stage.end for stage in stages_of(config)[:-1]]
-        self.is_whole = True  # false after a failed write, when a further save would fail or be ahead of the logs
+        self.metrics: list[dict[str, float]] = []  # one record for each step
         if self.checkpoint:
-            self.checkpoint.refuse_other_training(config)
-            tasks = self.checkpoint.state.tasks
-            if len(tasks) != cluster.size and any(own != tasks[0] for own in tasks):
-                raise UserError(
-                    f"{self.path} was trained by {len(tasks)} processes whose tasks hold different states, so it can "
-                    f"go on only with {len(tasks)}; or export it, and start a new run from the export"
-                )
+            self.metrics = cluster.broadcast(read_metrics(self.path, self.checkpoint.step) if cluster.is_main else [])
+            _fill_in_evaluated(self.checkpoint.state, self.metrics)
+
+    @property
+    def saved_step(self) -> int:
+        return self.checkpoint.step if self.checkpoint else 0
 
     def take_over(self) -> None:
-        """From any earlier Trainer of this process, once the new one is known to work."""
+        """Takes the folder from any earlier Trainer of this process. Call it once the new one is known to work."""
         if self._lock:
             self._lock.take_over()
 
     def weights_at(self, step: int) -> Mapping[str, Tensor]:
-        """Of a stage's last step."""
+        """Returns the weights after the last step of a stage, whose checkpoint is never pruned."""
         with self._cluster.sync_errors():
-            if (folder := complete(self.path).get(step)) is None:
+            folder = complete(self.path).get(step)
+            if folder is None:
                 raise UserError(
                     f"the KL term is against the weights of step {step}, whose checkpoint is gone from {self.path}; "
                     "put it back, or export the run and start a new one from the export"
                 )
             return Checkpoint(folder).tensors("weights")
 
-    def open(self, step: int) -> None:
-        """Before each step. The first cuts the logs back to the checkpoint."""
-        intact = self.is_whole
+    def open(self, steps_done: int) -> None:
+        """Makes sure that this trainer may write the next step. The first call cuts the logs back to the checkpoint."""
         with self._writing():
             if self._lock and self._lock.superseded:
                 raise UserError(f"a newer Trainer has taken over {self.path}; give each its own `output`")
-            if not intact:
-                raise UserError(f"a write to {self.path} failed; make a new Trainer, which resumes from its checkpoint")
-            if self._lock and not self._lock.release.alive:  # a step past the last, after `close`
-                if max(complete(self.path), default=0) > step:
+            if self._lock and not self._lock.release.alive:  # `train` has finished, and `step` was called after it
+                if max(complete(self.path), default=0) > steps_done:
                     raise UserError(f"{self.path} has been trained further since; make a new Trainer")
                 self._lock = self._folder.claim()
                 self.take_over()
-            if self._lock and not self._begun:
-                self._folder.begin(step)
-        self._begun = True
+            if self._lock and not self._logs_are_open:
+                self._folder.begin(steps_done)
+        self._logs_are_open = True
         with self._cluster.sync_errors():
-            self._loggers.open(step)
+            self._loggers.open(steps_done)
 
-    def pause(self) -> None:
+    def close_loggers(self) -> None:
         self._loggers.close()
 
-    def close(self) -> None:
+    def unlock(self) -> None:
         if self._lock:
-            try:
-                write_report([self.path])
-            except Exception as error:
-                notice(f"Warning: the run is whole, but has no report: {error}")
-            else:
-                notice(f"The checkpoints and report.html are in {self.path}.")
-            finally:
-                self._lock.release()
+            self._lock.release()
 
-    def record(self, metrics: dict[str, float], groups: Sequence[Group], exhibits: Sequence[GalleryItem]) -> None:
+    def record(self, metrics: dict[str, float], groups: Sequence[Group], items: Sequence[GalleryItem]) -> None:
+        """Appends one step to the logs."""
         self.metrics.append(metrics)
         with self._writing():
             if self._cluster.is_main:
-                self._folder.show(exhibits)
+                self._folder.show(items)
                 self._folder.record(metrics, groups)
         self._loggers.log(int(metrics["step"]), metrics)
 
-    def record_evaluation(self, step: int, metrics: dict[str, float], exhibits: Sequence[GalleryItem]) -> None:
-        """It joins that step's metrics."""
-        if not step:
-            return self.record({"step": 0} | metrics, [], exhibits)
+    def record_evaluation(self, step: int, metrics: dict[str, float], items: Sequence[GalleryItem]) -> None:
+        """Merges evaluation metrics into that step's record. Step 0 has none yet, and gets its own."""
+        if not self.metrics or self.metrics[-1]["step"] != step:
+            self.record({"step": step} | metrics, [], items)
+            return
         self.metrics[-1] |= metrics
         with self._writing():
             if self._cluster.is_main:
-                self._folder.show(exhibits)
+                self._folder.show(items)
                 self._folder.replace_last(self.metrics[-1])
         self._loggers.log(step, metrics)
 
     def best_steps(self) -> list[int]:
-        """The `keep_best` best, where the earlier of equals is the better."""
+        """Returns the `train.keep_best` best steps. Of two equal ones, the earlier is the better."""
         settings = self._config.train
-        return ranked_steps(self.metrics, settings.best_metric)[: settings.keep_best] if settings.keep_best else []
+        if not settings.keep_best:
+            return []
+        return ranked_steps(self.metrics, settings.best_metric)[: settings.keep_best]
 
     def save(self, state: State, tensors: Iterable[tuple[str, str, Tensor]]) -> Path:
-        with self._writing():
-            if self._cluster.is_main:  # a checkpoint must never be ahead of the logs
-                flush_to_disk(*self._folder.logs)
-        self.is_whole = False
+        """Writes a checkpoint, removes those that are no longer kept, and returns the new one's folder."""
+        self._flush_logs()
         folder = save_checkpoint(self.path, state, tensors, self._cluster)
-        self.is_whole, self.saved_step = True, state.step
+        self.checkpoint = Checkpoint(folder, state)
+        stage_ends = [stage.end for stage in stages_of(self._config)[:-1]]
         with self._writing():
             if self._cluster.is_main:
-                prune(self.path, self._config.train.keep_last, also=[*self.best_steps(), *self._stage_ends])
+                prune(self.path, self._config.train.keep_last, also_keep=[*self.best_steps(), *stage_ends])
         return folder
+
+    def replace_state(self, state: State) -> None:
+        """Gives the last checkpoint a newer state of the same step."""
+        assert self.checkpoint and self.checkpoint.step == state.step
+        self._flush_logs()
+        state.files = self.checkpoint.state.files
+        self.checkpoint.state = state
+        with self._writing():
+            if self._cluster.is_main:
+                replace_file(self.checkpoint.folder / "state.json", state.to_json())
+
+    def _flush_logs(self) -> None:
+        """Comes before each save, since a checkpoint must never be ahead of the logs."""
+        with self._writing():
+            if self._cluster.is_main:
+                flush_to_disk(*self._folder.logs)
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
-        was_whole, self.is_whole = self.is_whole, False
         with self._cluster.sync_errors():
             try:
                 yield
             except OSError as error:
                 raise UserError(
-                    f"cannot write in {self.path} ({error}). Its checkpoints are whole: free some space, and run the "
+                    f"cannot write in {self.path} ({error}). Its checkpoints are intact: free some space, and run the "
                     "command again"
                 ) from None
-        self.is_whole = was_whole
+
+
+def _fill_in_evaluated(state: State, metrics: Sequence[Mapping[str, float]]) -> None:
+    """Migrates a checkpoint of the first release, where only the logs show whether its step was evaluated."""
+    if state.evaluated is None:
+        state.evaluated = not metrics or "eval/accuracy" in metrics[-1]

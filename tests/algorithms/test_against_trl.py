@@ -8,9 +8,8 @@ import trl
 import formulas
 from helpers import make_config
 from mmrl.algorithms.advantages import advantages
-from mmrl.inference.sampling import Sampled
-from mmrl.learner.packing import Rollout
-from stock import accumulate_gradient, encode, gradients, make_policy, nudge, stock_models, worst_error
+from mmrl.core.segment import Segment
+from stock import accumulate_gradient, encode, gradients, make_group, make_policy, nudge, stock_models, worst_error
 
 REWARDS = [[1.0, 0.0, 0.3, 0.0], [0.5, 0.5, 0.5, 0.5], [0.0, 0.9, 1.0, 1.0]]
 LONGEST = 9
@@ -70,7 +69,7 @@ def test_off_policy_with_clipping_active(method):
     inputs["advantages"] = torch.tensor(ours).flatten()
 
     prompt, sizes = encode(policy.family, "text"), [9, 3, 1, 6, 2, 7, 9, 4, 5, 8, 2, 6]
-    assert inputs["prompt_ids"][0].tolist() == prompt.ids.tolist()
+    assert inputs["prompt_ids"][0].tolist() == list(prompt.ids)
     inputs["completion_mask"] = mask = (torch.arange(LONGEST) < torch.tensor(sizes)[:, None]).int()
     inputs["num_items_in_batch"], ids = mask.sum(), torch.cat([inputs["prompt_ids"], inputs["completion_ids"]], dim=1)
     with torch.no_grad():
@@ -79,11 +78,13 @@ def test_off_policy_with_clipping_active(method):
     for number, size in enumerate(sizes):
         old[number, :size] += formulas.shift(number, size)
         tokens, logprobs = (tuple(each[number, :size].tolist()) for each in (inputs["completion_ids"], old))
-        completions.append(Sampled(tokens, logprobs, (True,) * size, False, "replayed"))
+        completions.append(Segment.of_turn(tokens, logprobs))
     inputs |= {"old_per_token_logps": old, "old_logps": (old * mask).sum(1)}
     (loss := trainer._compute_loss(trainer.model, inputs)).backward()
 
-    rollouts = [Rollout(encode(policy.family, "text"), completions[4 * n :][:4], ours[n]) for n in range(3)]
+    rollouts = [
+        make_group(encode(policy.family, "text"), completions[4 * n :][:4], ours[n], "replayed") for n in range(3)
+    ]
     config.train.micro_batch_tokens = len(prompt) + 12
     found = accumulate_gradient(policy, rollouts, config).metrics
     own, theirs = gradients(policy.model), gradients(trainer.model)

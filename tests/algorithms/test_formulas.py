@@ -12,20 +12,21 @@ from helpers import make_config
 from mmrl.algorithms.advantages import advantages
 from mmrl.algorithms.losses import PolicyLoss, token_weights
 from mmrl.config.algorithm import AlgorithmConfig
+from mmrl.core.segment import Segment
 from mmrl.distributed.cluster import Cluster
-from mmrl.inference.sampling import Sampled
 from mmrl.learner import gradient, passes
-from mmrl.learner.packing import Rollout
 from stock import (
     FLAT_GROUP,
     accumulate_gradient,
     encode,
     gradients,
+    make_group,
     make_policy,
     mixed_group,
     nudge,
     stock_logprobs,
     stock_models,
+    turns_of,
     worst_error,
 )
 
@@ -99,8 +100,8 @@ def stock_update(name, policy, config, prompts, groups, olds):
             new = stock_logprobs(model, policy, prompt, ids).double()
             old = olds(prompt, ids, new.detach())
             losses.append(formulas.surrogate(name, new, old, advantage) + 0 * new)
-            completions.append(Sampled(tuple(ids), tuple(old.tolist()), (True,) * len(ids), False, "replayed"))
-        rollouts.append(Rollout(prompt, completions, [advantage for _, advantage in group]))
+            completions.append(Segment.of_turn(ids, old.tolist()))
+        rollouts.append(make_group(prompt, completions, [advantage for _, advantage in group], "replayed"))
     (loss := formulas.aggregated(name, losses, config.rollout.max_new_tokens)).backward()
     return rollouts, loss.item(), gradients(model)
 
@@ -114,7 +115,9 @@ def setup(name, *overrides):
 
 
 def as_fresh(rollouts):
-    return [replace(each, completions=[replace(one, origin="fresh") for one in each.completions]) for each in rollouts]
+    return [
+        replace(each, trajectories=[replace(one, origin="fresh") for one in each.trajectories]) for each in rollouts
+    ]
 
 
 @pytest.mark.parametrize("replayed", [False, True], ids=["on-policy", "replayed"])
@@ -136,19 +139,22 @@ def test_the_engine_under_any_split(name, replayed, monkeypatch):
 def test_a_second_update_is_against_the_first_pass_even_if_memory_then_runs_out(name, monkeypatch):
     config, policy, *work = setup(name)
     rollouts, *_ = stock_update(name, policy, config, *work, lambda _, __, new: new + 0.01)  # a sampler's rounding
-    known = {(each.prompt, one.ids): torch.tensor(one.logprobs) - 0.01 for each in rollouts for one in each.completions}
+    known = {
+        (each.prompt.segment, one.ids): torch.tensor(one.logprobs) - 0.01 for each in rollouts for one in turns_of(each)
+    }
     engine = gradient.GradientPass(policy, config, Cluster())
-    lesson = engine.run(as_fresh(rollouts), policy.model.zero_grad).lesson
+    train_batch = engine.pack(as_fresh(rollouts))
+    engine.run(train_batch, policy.model.zero_grad)
     nudge(policy, 0.005)
     _, loss, expected = stock_update(name, policy, config, *work, lambda prompt, ids, _: known[prompt, tuple(ids)])
 
     def too_large(policy, batches, losses):
         if len(batches) < 4:
             raise torch.OutOfMemoryError
-        return passes.run_pass(policy, batches, losses)
+        return passes.forward_backward(policy, batches, losses)
 
-    monkeypatch.setattr(gradient, "run_pass", too_large)
-    found = engine.repeat(lesson, policy.model.zero_grad).metrics
+    monkeypatch.setattr(gradient, "forward_backward", too_large)
+    found = engine.run(train_batch, policy.model.zero_grad).metrics
     assert found["clipped"] > 0 and found["loss"] == pytest.approx(loss, rel=1e-4)
     assert worst_error(gradients(policy.model), expected) < 1e-4
 

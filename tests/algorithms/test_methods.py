@@ -6,7 +6,6 @@ from pathlib import Path
 from statistics import fmean
 
 import pytest
-import torch
 
 import mmrl
 from formulas import PRESETS
@@ -138,7 +137,11 @@ def test_replay_keeps_the_largest_advantages_for_a_limited_time():
     for _ in range(4):
         trainer.step()
     assert [each["replayed"] for each in trainer.metrics] == [0, 2, 3, 3]
-    assert [(each.step, each.draw.index) for each in trainer._run.place.replay] == [(4, 1), (3, 1), (4, 0)]
+    assert [(each.step, each.index.index) for each in trainer._recovery.current_point().collector.replay] == [
+        (4, 1),
+        (3, 1),
+        (4, 0),
+    ]
     assert trainer.metrics[1]["tokens/computed"] == 2 * trainer.metrics[0]["tokens/computed"]
     assert trainer.metrics[1]["clipped"] > 0 and trainer.metrics[1]["logprob_gap"] < 1e-4
 
@@ -210,10 +213,10 @@ def test_the_temporal_bonus_changes_the_gradient_unless_shuffled_frames_do_bette
     earned, gradient, ((ordered, _), ((shuffled,), sampling)) = step("110000", "true")
     assert earned["110000"] == pytest.approx([each + math.copysign(0.15, each) for each in plain["110000"]])
     assert earned["1000"] == plain["1000"] and (gradient - plain_gradient).norm() > 0.05 * gradient.norm()
-    (video,) = (each for each in ordered if each.videos)
-    frames = [[picture.tobytes() for picture in each.pictures] for each in (video, shuffled)]
+    (video,) = (each for each in ordered if each.media.videos)
+    frames = [[picture.tobytes() for picture in each.media.pictures] for each in (video, shuffled)]
     assert frames[0] != frames[1] and sorted(frames[0]) == sorted(frames[1])
-    assert sampling.group_size == 2 and torch.equal(video.ids, shuffled.ids)
+    assert sampling.group_size == 2 and video.ids == shuffled.ids
     assert step("110011", "true")[0]["110011"] == plain["110000"]
     assert step("110011", "{margin: 0.5}")[0]["110011"] == earned["110000"]
 

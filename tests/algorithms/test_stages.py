@@ -11,7 +11,7 @@ import torch
 import mmrl
 from helpers import FAMILIES, make_config, noise, read_jsonl, run_cli, write_rows
 from mmrl import Context, Message, Sample, Task, Trainer, UserError, register_task
-from mmrl.algorithms.demonstration import demonstration
+from mmrl.algorithms.methods.cold_start import demonstration
 from mmrl.config.loading import load_config, shipped_configs
 from mmrl.models.loading import load_family
 from mmrl.run.checkpoints import complete

@@ -104,7 +104,7 @@ def test_a_group_decodes_its_media_once_and_ahead_of_its_step(monkeypatch):
     )
     trainer = Trainer(make_config("rollout.group_size=8", "train.prompts_per_step=4"))
     trainer.step()
-    waiting = [future.result() for future in trainer._run.collector._feed._prefetcher._waiting.values()]
+    waiting = [future.result() for future in trainer._stages.current.collector._loader._prefetcher._waiting.values()]
     assert (len(waiting), len(threads), threads.count(threading.main_thread())) == (4, 8, 1)
 
 
@@ -169,8 +169,8 @@ def test_the_model_sees_what_a_prompt_hook_does_to_an_image(how, monkeypatch):
     monkeypatch.setattr(Colour, "prompt", prompt)
     config = make_config(photo_rows("colour"))
     (source,), _ = open_sources(config, Router({}))
-    ((_, posed),) = sweep(source, range(1), load_family(config.model), config)
-    assert [colour for _, colour in posed.prompt.pictures[0].getcolors()] == [(255, 0, 0)]
+    ((_, prompt),) = sweep(source, range(1), load_family(config.model), config)
+    assert [colour for _, colour in prompt.segment.media.pictures[0].getcolors()] == [(255, 0, 0)]
 
 
 def test_a_rows_hooks_run_together_also_where_prepare_is_set_on_the_instance(monkeypatch):

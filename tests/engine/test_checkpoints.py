@@ -100,6 +100,14 @@ def test_a_damaged_checkpoint_is_named(file):
         Trainer(make_config("train.steps=3"))
 
 
+def test_a_damaged_replay_buffer_is_named():
+    mmrl.train(make_config("algorithm.replay=true"))
+    file = Path("run/checkpoints/step-000002/state.json")
+    file.write_text(file.read_text().replace('"fingerprint"', '"other"'))
+    with pytest.raises(UserError, match="step-000002 is damaged"):
+        Trainer(make_config("algorithm.replay=true"))
+
+
 def test_a_key_that_is_newer_than_the_run_is_no_change_and_a_newer_format_is_refused():
     mmrl.train(make_config())
     file = Path("run/checkpoints/step-000002/state.json")

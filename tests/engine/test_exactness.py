@@ -5,20 +5,28 @@ from dataclasses import replace
 import pytest
 import torch
 
-from helpers import FAMILIES, make_config
-from mmrl.learner.packing import Rollout, pack
+from helpers import FAMILIES, make_config, noise
+from mmrl import Message
+from mmrl.core.segment import Segment
 from mmrl_kernels.reference import relative_error
 from stock import (
     FLAT_GROUP,
     accumulate_gradient,
     comparable_media,
+    conversation,
     encode,
     gradients,
+    make_group,
     make_policy,
+    micro_batches,
     mixed_group,
     nudge,
     overall_error,
+    shifted,
+    stock_logprobs,
+    stock_models,
     stock_step,
+    turns_of,
     worst_error,
 )
 
@@ -61,9 +69,9 @@ def assert_exact(config, policy, rollouts, loss, expected):
 def test_all_media_in_one_step_under_any_split(family, variant):
     config, policy, rollouts, *expected = prepare(family, comparable_media(family), *VARIANTS[variant])
     counts = []
-    for config.train.micro_batch_tokens in 100_000, max(len(each.prompt) for each in rollouts) + 10, 1:
+    for config.train.micro_batch_tokens in 100_000, max(len(each.prompt.segment) for each in rollouts) + 10, 1:
         assert_exact(config, policy, rollouts, *expected)
-        counts.append(len(pack(rollouts, config.train.micro_batch_tokens, skip_zero_advantage=True)))
+        counts.append(len(micro_batches(rollouts, config.train.micro_batch_tokens, skip_zero_advantage=True)))
     assert 1 == counts[0] < counts[1] < counts[2]
 
 
@@ -71,7 +79,7 @@ def test_all_media_in_one_step_under_any_split(family, variant):
 def test_each_kind_of_media_alone(family, kind):
     config, policy, rollouts, loss, expected = prepare(family, [kind], "model.train_vision=true")
     assert_exact(config, policy, rollouts, loss, expected)
-    first, single, _, long, *_ = rollouts[0].completions
+    first, single, _, long, *_ = turns_of(rollouts[0])
     stock = torch.tensor([*first.logprobs, *first.logprobs, *single.logprobs, *long.logprobs])
     assert relative_error(accumulate_gradient(policy, rollouts, config).logprobs, stock) < 1e-5
 
@@ -80,7 +88,7 @@ def test_each_kind_of_media_alone(family, kind):
 @pytest.mark.parametrize("family", ["qwen2.5-vl", "qwen2-vl", "qwen3-vl"])
 def test_wrong_positions_would_be_noticed(family, mistake):
     config, policy, rollouts, _, expected = prepare(family, ["image"])
-    prompt = rollouts[0].prompt
+    prompt = rollouts[0].prompt.segment
     prompt.next_position = len(prompt)
     if mistake == "one-dimensional positions":
         prompt.positions = torch.arange(len(prompt)).expand(3, -1)
@@ -93,25 +101,27 @@ def test_copies_are_computed_once_and_flat_groups_not_at_all():
     seen = []
     policy.model.model.language_model.embed_tokens.register_forward_hook(lambda _, __, out: seen.append(len(out)))
     accumulate_gradient(policy, rollouts, config)
-    assert seen == [len(rollouts[0].prompt) + 3 + 18]
+    assert seen == [len(rollouts[0].prompt.segment) + 3 + 18]
 
 
 def test_micro_batches_keep_to_the_budget_and_cut_nothing():
     _, _, rollouts, *_ = prepare("qwen2.5-vl", ["image", "text", "video"])
-    budget = len(rollouts[0].prompt) + 19
-    batches = pack(rollouts, budget, skip_zero_advantage=False)
+    budget = len(rollouts[0].prompt.segment) + 19
+    batches = micro_batches(rollouts, budget, skip_zero_advantage=False)
     assert max(sum(map(len, batch)) for batch in batches) <= budget
     for rollout in rollouts:
-        pieces = [piece for batch in batches for piece in batch if piece.prompt is rollout.prompt]
-        packed = {each.sampled.ids for piece in pieces for each in piece.completions}
-        assert packed == {each.ids for each in rollout.completions}
+        parts = [part for batch in batches for part in batch if part.prompt is rollout.prompt.segment]
+        packed = {each.ids for part in parts for each in part.trajectories}
+        assert packed == {each.ids for each in turns_of(rollout)}
 
 
 def test_a_group_over_the_budget_is_split_evenly():
     _, _, (rollout, _), *_ = prepare("qwen2.5-vl", ["text"])
-    completions = [replace(rollout.completions[0], ids=(number,) * 11, trained=(True,) * 11) for number in range(8)]
-    batches = pack([Rollout(rollout.prompt, completions, [1.0] * 8)], len(rollout.prompt) + 70, False)
-    assert [len(piece.completions) for (piece,) in batches] == [4, 4]
+    completions = [Segment.of_turn([number] * 11, [0.0] * 11) for number in range(8)]
+    batches = micro_batches(
+        [make_group(rollout.prompt.segment, completions, [1.0] * 8)], len(rollout.prompt.segment) + 70, False
+    )
+    assert [len(part.trajectories) for (part,) in batches] == [4, 4]
 
 
 @pytest.mark.parametrize("trained", [True, False])
@@ -121,27 +131,47 @@ def test_the_vision_encoder_is_exact_in_batches(family, trained):
     policy.encoder_batch_pixels = 1 << 25
     batches, features = [], policy.family.features
     policy.family.features = lambda model, prompts: batches.append(len(prompts)) or features(model, prompts)
-    for config.train.micro_batch_tokens in 100_000, max(len(each.prompt) for each in rollouts) + 10:
+    for config.train.micro_batch_tokens in 100_000, max(len(each.prompt.segment) for each in rollouts) + 10:
         assert_exact(config, policy, rollouts, *expected)
     assert batches[0] == len(comparable_media(family)) - 1  # all but the text
 
 
-def test_tokens_outside_the_trained_mask_carry_no_loss():
+@pytest.mark.parametrize("train_vision", [True, False])
+@pytest.mark.parametrize("family", ["qwen2.5-vl", "qwen3-vl", "smolvlm"])
+def test_later_segments_bring_their_own_positions_and_media(family, train_vision):
+    config = make_config(f"model.train_vision={train_vision}", family=family)
+    policy = make_policy(config)
+    prompt, first, second = encode(policy.family, "image"), [5, 6, 7], [8, 9]
+    # The two pictures of one size give equal ids and positions, so only their media tells them apart.
+    pictures = [noise(84, 112, 1), noise(84, 112, 2), noise(84, 112, 1), noise(140, 64, 3)]
+    replies = [policy.family.encode([Message("user", "Now <image>?")], [picture], []) for picture in pictures]
+    advantages = [1.0, -0.6, 0.3, 0.8]
+    _, stock = stock_models(policy, config)
+    trajectories = []
+    for reply, advantage in zip(replies, advantages, strict=True):
+        before = stock_logprobs(stock, policy, prompt, first)
+        after = stock_logprobs(stock, policy, conversation(family, prompt, first, reply), second)
+        (-advantage * (before.sum() + after.sum()) / 20).backward()
+        turns = Segment.of_turn(first, before.tolist()), Segment.of_turn(second, after.tolist())
+        trajectories.append([turns[0], reply, turns[1]])
+    trajectories[0].append(replies[3])  # an episode may end with a reply that no trained token sees
+    groups = [make_group(prompt, trajectories, advantages)]
+    ((packed,),) = micro_batches(groups, 100_000)
+    assert [sum(each.copies.values()) for each in packed.trajectories] == [2, 1, 1]
+    for config.train.micro_batch_tokens in 100_000, 1:
+        assert accumulate_gradient(policy, groups, config).metrics["logprob_gap"] < 2e-5
+        assert worst_error(gradients(policy.model), gradients(stock)) < 1e-4
+
+
+def test_tokens_outside_the_loss_mask_carry_no_loss():
     config = make_config()
     policy = make_policy(config)
     prompts = [encode(policy.family, "image")]
     _, _, expected = stock_step(policy, config, prompts, [[([5, 6], 1.0)]])
     (longer,), *_ = stock_step(policy, config, prompts, [[([5, 6, 7, 8], 1.0)]])
-    masked = replace(longer.completions[0], trained=(True, True, False, False))
-    accumulate_gradient(policy, [Rollout(prompts[0], [masked], [1.0])], config)
+    masked = replace(turns_of(longer)[0], loss_mask=(True, True, False, False))
+    accumulate_gradient(policy, [make_group(prompts[0], [masked], [1.0])], config)
     assert worst_error(gradients(policy.model), expected) < 1e-4
-
-
-def shifted(rollouts, gap):
-    def shift(sampled):
-        return replace(sampled, logprobs=tuple(each + gap for each in sampled.logprobs))
-
-    return [replace(rollout, completions=list(map(shift, rollout.completions))) for rollout in rollouts]
 
 
 def test_a_small_gap_over_a_long_answer_masks_nothing_and_a_large_one_stops():

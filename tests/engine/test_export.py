@@ -55,7 +55,7 @@ def test_plain_transformers_gets_the_trainers_log_probs_and_pixel_limits(family,
     turn = {"role": "user", "content": [{"type": "image", "image": image}, {"type": "text", "text": "What?"}]}
     theirs = processor.apply_chat_template([turn], add_generation_prompt=True, tokenize=True, return_dict=True)
     ours = policy.family.encode([mmrl.Message("user", "<image>What?")], [image], [])
-    assert list(theirs["input_ids"][0]) == ours.ids.tolist()
+    assert list(theirs["input_ids"][0]) == list(ours.ids)
 
 
 @pytest.mark.parametrize("kind", ["LoRA", "LoRA on a tied head"])
@@ -84,7 +84,7 @@ def test_an_export_trains_with_a_larger_pixel_limit_than_its_own():
     prompts = [
         load_family(each.model).encode([mmrl.Message("user", "<image>")], [noise(1500, 900)], []) for each in configs
     ]
-    assert prompts[0].ids.tolist() == prompts[1].ids.tolist() and len(prompts[0]) > 7 * 64
+    assert prompts[0].ids == prompts[1].ids and len(prompts[0]) > 7 * 64
 
 
 def test_a_thousand_lora_syncs_in_bfloat16_leave_the_base_weights_as_they_were():

@@ -45,8 +45,8 @@ def test_the_reward_sees_the_size_that_the_model_sees():
     for budget in 401408, 200704:
         family, image = family_of("qwen2.5-vl", f"model.max_pixels={budget}"), noise(1000, 700)
         prompt, (frame,) = show(family, image), family.frames([image], [])
-        _, rows, columns = prompt.inputs["image_grid_thw"][0].tolist()
-        counts.append(int((prompt.ids == family.architecture.image_token_id).sum()))
+        _, rows, columns = prompt.media.inputs["image_grid_thw"][0].tolist()
+        counts.append(int((torch.tensor(prompt.ids) == family.architecture.image_token_id).sum()))
         assert frame.model_size == (14 * columns, 14 * rows)
         assert counts[-1] == rows * columns // 4 <= budget // 28**2
     assert counts[1] < 0.55 * counts[0]
@@ -80,7 +80,7 @@ def test_qwen_chat_text_and_control_tokens_are_the_published_ones(name):
 @pytest.mark.parametrize("size", [(1, 1), (332, 27), (31, 639), (3600, 18), (65, 63)])
 @pytest.mark.parametrize("name", FAMILIES)
 def test_odd_sizes_give_a_valid_grid_within_a_small_budget(name, size):
-    pixels = show(family_of(name, "model.max_pixels=4096"), noise(*size)).inputs["pixel_values"]
+    pixels = show(family_of(name, "model.max_pixels=4096"), noise(*size)).media.inputs["pixel_values"]
     assert 0 < pixels.numel() // (6 if name in QWENS else 3) <= 4096
 
 
@@ -103,8 +103,8 @@ def test_an_extreme_aspect_ratio_is_refused_by_name():
 def test_smolvlm_tiles_fit_max_pixels(budget, size, shape):
     family = family_of("smolvlm", f"model.max_pixels={budget}")
     prompt, (tiles, side) = show(family, noise(*size)), shape
-    assert prompt.inputs["pixel_values"].shape == (1, tiles, 3, side, side)
-    assert (prompt.ids == family.architecture.image_token_id).sum() == tiles * (side // 64) ** 2
+    assert prompt.media.inputs["pixel_values"].shape == (1, tiles, 3, side, side)
+    assert (torch.tensor(prompt.ids) == family.architecture.image_token_id).sum() == tiles * (side // 64) ** 2
 
 
 @pytest.mark.parametrize("name", ["smolvlm", "smolvlm2"])
@@ -112,7 +112,7 @@ def test_smolvlm_tiles_equal_the_stock_processors(name):
     family, image = family_of(name, "model.max_pixels=9999999"), noise(2048, 1024)
     found = show(family, image)
     expected = family.processor(text=[found.text], images=[[image]], return_tensors="pt")
-    assert torch.equal(found.inputs["input_ids"], expected["input_ids"])
+    assert torch.equal(found.token_inputs["input_ids"], expected["input_ids"])
     torch.testing.assert_close(found.input_for("pixel_values", CPU, torch.float32), expected["pixel_values"])
 
 
@@ -123,7 +123,7 @@ def test_smolvlm_video_equals_the_stock_processors():
     frames = np.stack(video.frames)
     expected = family.processor(text=[text], videos=[[frames]], video_metadata=[[metadata]], return_tensors="pt")
     found = family.encode([Message("user", "<video>Hi")], [], [video])
-    assert torch.equal(found.inputs["input_ids"], expected["input_ids"])
+    assert torch.equal(found.token_inputs["input_ids"], expected["input_ids"])
     torch.testing.assert_close(
         found.input_for("pixel_values", CPU, torch.float32), expected["pixel_values"], atol=0.03, rtol=0
     )
@@ -133,7 +133,7 @@ def test_qwen25_video_positions_follow_the_clock():
     family = family_of("qwen2.5-vl")
     for seconds, step in [(4, 1), (160, 40)]:
         prompt = family.encode([Message("user", "<video>Hi")], [], [clip(seconds, frames=16)])
-        shown = prompt.ids == family.architecture.video_token_id
+        shown = torch.tensor(prompt.ids) == family.architecture.video_token_id
         times = prompt.positions[0, shown].unique()
         assert (times - times[0]).tolist() == [step * pair for pair in range(8)]
         assert prompt.positions[:, shown.nonzero()[-1] + 1].unique() == times[-1] + 1
@@ -143,8 +143,10 @@ def test_qwen25_video_positions_follow_the_clock():
 def test_qwen_video_pixels_equal_the_stock_processors(name):
     family = family_of(name)
     prompt = encode(family, "video")
-    expected = family.processor.video_processor([prompt.pictures], do_resize=False, do_sample_frames=False)
-    assert torch.equal(prompt.input_for("pixel_values_videos", CPU, torch.float32), expected["pixel_values_videos"])
+    expected = family.processor.video_processor([prompt.media.pictures], do_resize=False, do_sample_frames=False)
+    assert torch.equal(
+        prompt.media.input_for("pixel_values_videos", CPU, torch.float32), expected["pixel_values_videos"]
+    )
 
 
 @pytest.mark.parametrize("frames", [16, 32])
@@ -152,8 +154,8 @@ def test_qwen25_video_positions_survive_vllms_rounding_to_bfloat16(frames):
     family = family_of("qwen2.5-vl")
     for seconds in np.linspace(20, 40, 23).tolist():
         prompt = family.encode([Message("user", "<video>Hi")], [], [clip(seconds, frames)])
-        step = prompt.inputs["second_per_grid_ts"].bfloat16().item()
-        times = prompt.positions[0, prompt.ids == family.architecture.video_token_id].unique()
+        step = prompt.media.inputs["second_per_grid_ts"].bfloat16().item()
+        times = prompt.positions[0, torch.tensor(prompt.ids) == family.architecture.video_token_id].unique()
         assert (times - times[0]).tolist() == [int(pair * 2 * step) for pair in range(frames // 2)]
         assert step == pytest.approx(2 * seconds / frames, rel=0.004)
 
@@ -164,12 +166,12 @@ def test_qwen3_tokenises_a_timestamp_apart_from_the_text_as_vllm_does(before):
     assert len(family.tokenizer.encode(".<")) == len(family.tokenizer.encode(" <")) == 1
     clips = [clip(0.8, frames=2)] * (1 + before.count("<video>"))
     prompt = family.encode([Message("user", f"{before}<video>?")], [], clips)
-    frames = "<|video_pad|>" * (int(prompt.inputs["video_grid_thw"][0].prod()) // 4)
+    frames = "<|video_pad|>" * (int(prompt.media.inputs["video_grid_thw"][0].prod()) // 4)
     video = family.tokenizer.encode(f"<0.2 seconds><|vision_start|>{frames}<|vision_end|>")
     placeholder = family.architecture.video_token_id
     pieces = [video if token == placeholder else [token] for token in family.engine_inputs(prompt).ids]
-    assert prompt.ids.tolist() == [token for piece in pieces for token in piece]
-    assert {prompt.inputs[name].shape[1] for name in ("attention_mask", "mm_token_type_ids")} == {len(prompt)}
+    assert list(prompt.ids) == [token for piece in pieces for token in piece]
+    assert {prompt.token_inputs[name].shape[1] for name in ("attention_mask", "mm_token_type_ids")} == {len(prompt)}
 
 
 def test_qwen3_is_told_the_frame_times():

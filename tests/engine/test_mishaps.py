@@ -111,7 +111,7 @@ def test_no_step_follows_an_update_that_failed(monkeypatch):
 
 
 def test_a_report_that_fails_is_only_a_warning(monkeypatch, capsys):
-    monkeypatch.setattr("mmrl.run.store.write_report", lambda runs: 1 / 0)
+    monkeypatch.setattr("mmrl.trainer.write_report", lambda runs: 1 / 0)
     assert mmrl.train(make_config()).steps_done == 2
     said = capsys.readouterr().err
     assert "has no report: division by zero" in said and "report.html" not in said

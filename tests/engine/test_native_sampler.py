@@ -13,7 +13,7 @@ from mmrl.inference.native.sampler import NativeSampler
 from mmrl.models.joined import joined_view, qkv_layers
 from mmrl_kernels.paged_cache import CachedRow, CachedSequence
 from mmrl_kernels.selection import Kernels
-from stock import MEDIA, encode, make_policy, nudge, sampling, stock_logprobs, stock_models
+from stock import MEDIA, conversation, encode, make_policy, nudge, sampling, stock_logprobs, stock_models
 
 ON_TRITON = Kernels(layers="Triton", decoding="Triton", sampling="Triton")
 
@@ -90,7 +90,7 @@ def test_graphs_and_the_cache_last_across_steps_and_follow_the_weights():
     def check(kinds, size):
         prompts, settings = [encode(policy.family, kind) for kind in kinds], sampling(policy, size, 3, 3)
         assert_same(sampler.generate(prompts, settings), plain.generate(prompts, settings))
-        sampler.rest()
+        sampler.free_memory()
         return sampler.graphs.recordings
 
     assert check(["text"], size=2) == 1
@@ -140,19 +140,6 @@ def test_joined_weights_are_the_parameters_themselves():
     nudge(policy)
     assert torch.equal(joined, torch.cat(weights))
     assert joined_view(weights[::2]) is None and joined_view([weights[0], weights[1].clone()]) is None
-
-
-def conversation(family, first, reply, second):
-    """The stock model's inputs for a prompt, a reply and more of the user's, each with one image."""
-    inputs = dict(first.inputs)
-    for name, later in second.inputs.items():
-        if name == "input_ids":
-            inputs[name] = torch.cat([inputs[name], torch.tensor([reply]), later], dim=1)
-        elif name in ("attention_mask", "mm_token_type_ids"):
-            inputs[name] = torch.cat([inputs[name], torch.full((1, len(reply)), name == "attention_mask"), later], 1)
-        else:
-            inputs[name] = torch.cat([inputs[name], later], dim=1 if family == "smolvlm" else 0)
-    return replace(first, ids=inputs["input_ids"][0], inputs=inputs)
 
 
 @pytest.mark.parametrize(

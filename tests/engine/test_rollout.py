@@ -4,12 +4,12 @@ import torch
 from helpers import FAMILIES, make_config, noise
 from mmrl import Message
 from mmrl.inference.native.sampler import NativeSampler
-from mmrl.learner.packing import Rollout
 from stock import (
     MEDIA,
     accumulate_gradient,
     comparable_media,
     encode,
+    make_group,
     make_policy,
     nudge,
     sampling,
@@ -28,7 +28,7 @@ def end_often(policy):
 
 
 def train_on(policy, config, prompts, groups):
-    rollouts = [Rollout(prompt, group, [1.0] * len(group)) for prompt, group in zip(prompts, groups, strict=True)]
+    rollouts = [make_group(prompt, group, [1.0] * len(group)) for prompt, group in zip(prompts, groups, strict=True)]
     return accumulate_gradient(policy, rollouts, config)
 
 
@@ -131,7 +131,7 @@ def test_a_checkpoints_generation_defaults_do_not_apply(checkpoint):
         generate(each, [encode(each.family, "image")], size=8, longest=3)[0] for each in (shipped, plain)
     )
     assert len({each.ids for each in found}) == 8
-    assert found == expected
+    assert [(each.ids, each.logprobs) for each in found] == [(each.ids, each.logprobs) for each in expected]
 
 
 def test_either_end_id_finishes_an_answer_and_is_trained(checkpoint):

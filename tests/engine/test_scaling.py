@@ -6,7 +6,6 @@ import math
 import os
 import re
 import socket
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -30,7 +29,7 @@ from mmrl.inference.vllm.model_folder import describe_model
 from mmrl.learner.memory_estimate import estimate_memory
 from mmrl.learner.zero_settings import deepspeed_settings, zero_stage
 from mmrl.models.loading import load_family
-from stock import accumulate_gradient, encode, gradients, make_policy, mixed_group, stock_step, worst_error
+from stock import accumulate_gradient, encode, gradients, make_policy, mixed_group, shifted, stock_step, worst_error
 
 
 @given(st.lists(st.lists(st.integers(0, 5000), max_size=8), min_size=2, max_size=8))
@@ -49,18 +48,18 @@ def test_balanced_ranks_move_nothing_and_a_swap_is_found():
     assert len(plan([[6, 6], [4, 4]])) == 2
 
 
-@pytest.mark.parametrize(("cap", "foreign", "factor"), [(2, 1, math.e**0.3), (1.2, 1, 1.2), ("null", 1, 1), (2, 0, 1)])
-def test_the_pass_weighs_a_foreign_samplers_tokens(cap, foreign, factor):
+@pytest.mark.parametrize(("cap", "external", "factor"), [(2, 1, math.e**0.3), (1.2, 1, 1.2), ("null", 1, 1), (2, 0, 1)])
+def test_the_pass_weighs_an_external_samplers_tokens(cap, external, factor):
     config = make_config(f"rollout.importance_cap={cap}")
     policy = make_policy(config)
     (rollout,), _, expected = stock_step(policy, config, [encode(policy.family, "text")], [mixed_group(policy)])
-    lower = [replace(each, logprobs=tuple(value - 0.3 for value in each.logprobs)) for each in rollout.completions]
-    metrics = accumulate_gradient(policy, [replace(rollout, completions=lower)], config, foreign).metrics
+    lower = shifted([rollout], -0.3)
+    metrics = accumulate_gradient(policy, lower, config, external).metrics
     assert worst_error(gradients(policy.model), {name: each * factor for name, each in expected.items()}) < 1e-4
     assert metrics.get("importance_capped", 0) == (cap == 1.2)
     config.rollout.max_logprob_gap = 0.2
     with pytest.raises(RuntimeError, match=r"differ by 0.30 per token"):
-        accumulate_gradient(policy, [replace(rollout, completions=lower)], config, foreign)
+        accumulate_gradient(policy, lower, config, external)
 
 
 def pretend_installed(monkeypatch, name, installed):

@@ -72,7 +72,7 @@ def test_a_grids_window_order_is_worked_out_once(monkeypatch):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_pixels_travel_as_bytes(family):
-    inputs = encode(load_family(make_config(family=family).model), "video and image").inputs
+    inputs = encode(load_family(make_config(family=family).model), "video and image").media.inputs
     assert {value.dtype for name, value in inputs.items() if "pixel" in name} == {torch.uint8}
 
 
@@ -82,7 +82,7 @@ def test_the_last_mlp_sees_only_the_rows_that_predict_a_token():
     rollouts, *_ = stock_step(policy, config, [encode(policy.family, "image")], [[([5, 6, 7], 1.0), ([8, 9], -1.0)]])
     for layer in policy.model.model.language_model.layers:
         layer.mlp.up_proj.register_forward_hook(lambda _, __, output: seen.append(len(output)))
-    metrics, prompt = accumulate_gradient(policy, rollouts, config).metrics, len(rollouts[0].prompt)
+    metrics, prompt = accumulate_gradient(policy, rollouts, config).metrics, len(rollouts[0].prompt.segment)
     assert seen == [prompt + 3, 1 + 3]
     assert (metrics["tokens/computed"], metrics["tokens/saved"]) == (prompt + 3, prompt)
 

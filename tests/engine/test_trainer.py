@@ -1,4 +1,5 @@
 import fcntl
+import json
 from pathlib import Path
 
 import pytest
@@ -8,13 +9,13 @@ from safetensors.torch import load_file
 
 import mmrl
 from helpers import FAMILIES, make_config, noise, read_jsonl, write_rows
-from mmrl import Task, Trainer, UserError, Video, register_task
+from mmrl import Message, Task, Trainer, UserError, Video, register_task
 from mmrl.algorithms.advantages import advantages
 from mmrl.config.loading import load_config
 from mmrl.config.schema import TrainConfig
 from mmrl.distributed.cluster import Cluster
 from mmrl.learner.optimizer import ReplicatedOptimizer
-from mmrl.models.feature_cache import FeatureCache
+from stock import make_policy
 
 HELD_OUT = "data.eval=[{recipe: {name: colours, seed: 1}}]"
 
@@ -72,15 +73,14 @@ def test_media_that_comes_round_again_is_served_from_the_cache(megabytes, passes
     assert len(calls) == passes
 
 
-def test_the_cache_drops_the_least_recently_used():
-    cache = FeatureCache(limit=100)
-    for key in b"a", b"b":
-        cache.add(key, torch.zeros(10))
-    cache.get(b"a")
-    cache.add(b"c", torch.zeros(10))
-    cache.add(b"too large", torch.zeros(26))
-    assert [cache.get(key) is not None for key in (b"a", b"b", b"c", b"too large")] == [True, False, True, False]
-    assert cache.size == 80
+def test_the_cache_keeps_to_its_size_and_drops_the_least_recently_used():
+    policy, encoded = make_policy(make_config("train.feature_cache_mb=1")), []
+    floats = {"a": 100_000, "b": 100_000, "c": 100_000, "too large": 300_000}  # 262,144 fit
+    for name in "a", "b", "a", "c", "too large", "a", "c", "b", "too large":
+        policy.family.features = lambda *_, name=name: encoded.append(name) or [torch.zeros(floats[name])]
+        picture = noise(64, 64, list(floats).index(name))
+        policy.cache_features([policy.family.encode([Message("user", "<image>")], [picture], [])])
+    assert encoded == ["a", "b", "c", "too large", "b", "too large"]
 
 
 @pytest.mark.parametrize("lora", ["null", "{rank: 2}"])
@@ -309,6 +309,35 @@ def test_an_interrupted_evaluation_does_not_cost_the_checkpoint(monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         trainer.step()
     assert Trainer(make_config(HELD_OUT)).steps_done == 2
+
+
+def test_an_evaluation_that_was_made_up_for_is_not_run_again(monkeypatch):
+    class Counting(mmrl.Callback):
+        steps = []
+
+        def on_evaluation(self, step, metrics, groups):
+            self.steps.append(step)
+
+    trainer = Trainer(make_config(HELD_OUT))
+    trainer.step()
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(trainer, "_evaluate", lambda: 1 / 0)
+        trainer.step()
+    for _ in range(2):
+        mmrl.train(make_config(HELD_OUT), [Counting()])
+    assert Counting.steps == [2] and "eval/accuracy" in read_jsonl("run/metrics.jsonl")[-1]
+
+
+@pytest.mark.parametrize("was_evaluated", [True, False])
+def test_a_checkpoint_that_does_not_say_whether_it_was_evaluated_is_told_by_its_logs(was_evaluated, capsys):
+    mmrl.train(make_config(HELD_OUT) if was_evaluated else make_config())
+    file = Path("run/checkpoints/step-000002/state.json")
+    file.write_text(
+        json.dumps({key: value for key, value in json.loads(file.read_text()).items() if key != "evaluated"})
+    )
+    capsys.readouterr()
+    assert "eval/accuracy" in mmrl.train(make_config(HELD_OUT)).metrics[-1]
+    assert ("has all 2 steps" in capsys.readouterr().err) == was_evaluated
 
 
 def test_two_runs_cannot_share_a_folder():

@@ -9,16 +9,26 @@ from triton.runtime.interpreter import InterpretedFunction
 
 import mmrl
 from helpers import make_config
+from mmrl.core.segment import Segment
 from mmrl.distributed.cluster import Cluster
-from mmrl.inference.sampling import Sampled
 from mmrl.learner.objective import Objective
-from mmrl.learner.packing import Rollout, pack
-from mmrl.learner.passes import measure, run_pass
+from mmrl.learner.passes import forward_backward, forward_only
 from mmrl.learner.throughput import Throughput
-from mmrl.learner.train_batch import Lesson
+from mmrl.learner.train_batch import TrainBatch
 from mmrl_kernels import selection
 from mmrl_kernels.selection import INTERPRET, Kernels
-from stock import accumulate_gradient, encode, gradients, make_policy, mixed_group, nudge, stock_step, worst_error
+from stock import (
+    accumulate_gradient,
+    encode,
+    gradients,
+    make_group,
+    make_policy,
+    micro_batches,
+    mixed_group,
+    nudge,
+    stock_step,
+    worst_error,
+)
 
 
 def policy_with(kernels, config):
@@ -27,8 +37,8 @@ def policy_with(kernels, config):
 
 
 def rollout_of(policy, kind, lengths=(4, 9, 1)):
-    completions = [Sampled((length,) * length, (0.0,) * length, (True,) * length, False) for length in lengths]
-    return Rollout(encode(policy.family, kind), completions, [1.0] * len(lengths))
+    completions = [Segment.of_turn([length] * length, [0.0] * length) for length in lengths]
+    return make_group(encode(policy.family, kind), completions, [1.0] * len(lengths))
 
 
 @pytest.mark.parametrize(
@@ -58,9 +68,9 @@ def test_a_pass_never_reads_a_value_from_the_device(family, monkeypatch):
     monkeypatch.setattr(InterpretedFunction, "run", lambda *_, **__: None)
     policy = policy_with(Kernels(attention="torch varlen", loss="Triton", layers="Triton"), config)
     rollouts = [rollout_of(policy, kind) for kind in ("text", "unequal images", "video and image")]
-    objective = Objective(policy, config, Cluster(), foreign_sampler=True)
-    batches = [objective.micro_batch(pieces) for pieces in pack(rollouts, 300, skip_zero_advantage=False)]
-    run_pass(policy, batches, objective.losses(Lesson(rollouts, 42, 9, 0), batches, None, 0.0))
+    objective = Objective(policy, config, Cluster(), external_sampler=True)
+    batches = [objective.micro_batch(groups) for groups in micro_batches(rollouts, 300, skip_zero_advantage=False)]
+    forward_backward(policy, batches, objective.losses(TrainBatch([], 42, 9, 0), batches, None))
     assert all(weight.grad.is_meta for weight in policy.trainable().values())
 
 
@@ -91,10 +101,10 @@ def test_the_counted_flops_are_those_that_torch_sees(family, monkeypatch):
     monkeypatch.setitem(selection.VARLEN, "SDPA", counting_attention)
     policy = make_policy(config)
     rollout = rollout_of(policy, "video and image")
-    batch = Objective(policy, config, Cluster(), False).micro_batch(pack([rollout], 9999, False)[0])
+    batch = Objective(policy, config, Cluster(), False).micro_batch(micro_batches([rollout], 9999, False)[0])
     with FlopCounterMode(display=False) as counter:
-        measure(policy, [batch])
-    counted = Throughput(policy, config, ranks=1).training_flops([(rollout.prompt, [4, 9, 1])])
+        forward_only(policy, [batch])
+    counted = Throughput(policy, config, ranks=1).training_flops([(rollout.prompt.segment, [4, 9, 1])])
     assert counted == pytest.approx(3 * (counter.get_total_flops() + 4 * sum(pairs)), rel=1e-3)
 
 

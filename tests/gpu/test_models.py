@@ -11,7 +11,7 @@ for needed in "transformers", "peft", "pydantic", "av", "qwen_vl_utils", "num2wo
 import mmrl
 from helpers import FAMILIES, make_config, noise
 from mmrl.inference.native.sampler import NativeSampler
-from mmrl.learner.passes import run_pass
+from mmrl.learner.passes import forward_backward
 from mmrl_kernels.selection import Kernels
 from stock import (
     MEDIA,
@@ -83,7 +83,7 @@ def test_a_training_pass_never_waits_for_the_gpu(family, monkeypatch):
     def strictly(*arguments):
         torch.cuda.set_sync_debug_mode("error")
         try:
-            return run_pass(*arguments)
+            return forward_backward(*arguments)
         finally:
             torch.cuda.set_sync_debug_mode("default")
 
@@ -91,7 +91,7 @@ def test_a_training_pass_never_waits_for_the_gpu(family, monkeypatch):
         make_config("model.train_vision=true", "algorithm.kl_coef=0.1", "rollout.backend=builtin", family=family)
     )
     trainer.step()
-    monkeypatch.setattr("mmrl.learner.gradient.run_pass", strictly)
+    monkeypatch.setattr("mmrl.learner.gradient.forward_backward", strictly)
     trainer.step()
     assert trainer.metrics[-1]["grad_norm"] > 0
 

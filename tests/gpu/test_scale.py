@@ -13,6 +13,7 @@ for needed in "transformers", "peft", "pydantic", "av", "qwen_vl_utils", "num2wo
 
 import mmrl
 from helpers import make_config
+from mmrl.core.stopwatch import Stopwatch
 from mmrl.data.routing import Router
 from mmrl.distributed.cluster import Cluster
 from mmrl.inference.vllm.channel import Channel
@@ -46,7 +47,7 @@ def test_zero_gives_the_stock_gradient_in_bfloat16(stage, offload):
     prompts = [encode(alone.family, kind) for kind in ("text", "unequal images", "image")]
     rollouts, _, expected = stock_step(alone, config, prompts, [mixed_group(alone)] * 3)
     learner = Learner(Actor(config, load_family(config.model), Router({}), Cluster(), stage), stage, None)
-    learner.accumulate(rollouts)
+    learner.forward_backward(learner.pack(rollouts, Stopwatch()), Stopwatch())
     assert math.isfinite(learner.optimizer.update(0.0))
     found = {key[:-8]: 10 * each for _, key, each in learner.optimizer.tensors() if key.endswith("/exp_avg")}
     assert overall_error(found, expected) < 5e-2

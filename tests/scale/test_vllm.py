@@ -127,7 +127,7 @@ def test_overlap_learns_from_rollouts_that_are_one_update_old(remote):
     check_learning(metrics)
     assert [step["staleness"] for step in metrics[1:]] == [0] + [1] * 49
     assert metrics[1]["logprob_gap"] < 1e-3 < metrics[2]["logprob_gap"]
-    assert Checkpoint.latest(make_config().output).state.place.feed.drawn == [400]
+    assert Checkpoint.latest(make_config().output).state.collector.loader.drawn == [400]
 
 
 def test_two_ranks_under_zero_3_share_a_server(remote, tmp_path):

@@ -9,10 +9,11 @@ from hypothesis import strategies as st
 from helpers import FAMILIES, make_config
 from mmrl import Context, Frame, Sample
 from mmrl.core.registry import RECIPES, TASKS
+from mmrl.core.trajectory import SampleIndex
 from mmrl.data.prefetch import decode
 from mmrl.data.routing import Router
 from mmrl.models.loading import load_family
-from mmrl.rollout.prompts import pose
+from mmrl.rollout.prompts import PromptPreparer
 from mmrl.testing import check_task, score
 from mmrl_rewards import Region, check_box_verifier, extract_answer
 
@@ -34,6 +35,11 @@ VARIANTS = [
     ("jigsaw", {}, "moving_shapes", {"task": "jigsaw"}),
     ("gui_action", {}, "screens", {}),
 ]
+
+
+def prepare(problem, family, config, seed, progress):
+    preparer = PromptPreparer(family, config, training=True)
+    return preparer.start(decode(problem, config, family), SampleIndex(0, 0, 0, progress), Random(seed))()
 
 
 def samples(recipe, settings):
@@ -70,9 +76,9 @@ def test_the_target_scores_1_in_each_real_familys_coordinates(name):
     for _, options, recipe, settings in VARIANTS:
         for sample in samples(recipe, settings | {"count": 2}):
             problem = Router({}).route(sample, options)
-            posed = pose(decode(problem, config, family), family, config, Random(0), 1.0, training=True)
-            answer = extract_answer(problem.task.target(posed.sample, posed.context))
-            assert problem.task.verify(answer, posed.sample, posed.context).accuracy == 1
+            prepared = prepare(problem, family, config, 0, 1.0)
+            answer = extract_answer(problem.task.target(prepared.sample, prepared.context))
+            assert problem.task.verify(answer, prepared.sample, prepared.context).accuracy == 1
 
 
 @pytest.mark.parametrize(
@@ -86,12 +92,10 @@ def test_offering_a_second_answer_scores_0(task, options, recipe, settings):
     problems = [Router({}).route(sample, options) for sample in samples(recipe, settings)]
     config = make_config()
     family = load_family(config.model)
-    posed = [
-        pose(decode(each, config, family), family, config, Random(n), 0, True).sample for n, each in enumerate(problems)
-    ]
-    targets = [plugin.target(sample, context) for sample in posed]
+    prepared = [prepare(each, family, config, n, 0).sample for n, each in enumerate(problems)]
+    targets = [plugin.target(sample, context) for sample in prepared]
     assert len(set(targets)) > 1
-    for sample, target in zip(posed, targets, strict=True):
+    for sample, target in zip(prepared, targets, strict=True):
         for other in set(targets) - {target}:
             for hedge in f"{target} or {other}", f"{other} or {target}":
                 assert plugin.verify(hedge, sample, context).accuracy == 0, hedge

@@ -1,39 +1,38 @@
-"""Drops the groups that teach nothing, and says how many prompts to draw in their place."""
+"""Dynamic sampling (`algorithm.refill`, from DAPO) drops the groups that teach nothing, and samples others instead."""
 
 import math
 from collections.abc import Mapping
 
-from mmrl.algorithms.advantages import is_flat, mean_accuracy
+from mmrl.algorithms.method import Method, RolloutBatch
 from mmrl.config.algorithm import RefillConfig
-from mmrl.core.group import Group
+from mmrl.core.group import Group, is_flat, mean_accuracy
 
 
-class Refill:
-    """For one step. Without settings it keeps the first round whole."""
+class DynamicSampling(Method):
+    def is_on(self) -> bool:
+        return self.config.algorithm.refill is not None
 
-    def __init__(self, settings: RefillConfig | None, wanted: int) -> None:
-        self._settings, self._wanted, self._rounds = settings, wanted, 0
-        self.kept: dict[int, Group] = {}
-        self.dropped: dict[int, Group] = {}
-
-    def add(self, groups: Mapping[int, Group]) -> int:
-        """Takes a round's groups, and gives the size of the next round, or 0."""
-        self._rounds += 1
+    def after_round(self, groups: Mapping[int, Group], batch: RolloutBatch) -> None:
+        settings = self.config.algorithm.refill
+        assert settings
+        wanted = self.config.train.prompts_per_step
+        kept = len(batch.kept_groups) - len(groups)  # from the earlier rounds
         for key, group in groups.items():
-            (self.kept if len(self.kept) < self._wanted and self._teaches(group) else self.dropped)[key] = group
-        if not self._settings or self._rounds > self._settings.rounds:
-            return 0
-        missing, drawn = self._wanted - len(self.kept), len(self.kept) + len(self.dropped)
-        return min(self._wanted, math.ceil(missing * drawn / max(1, len(self.kept))))
+            if kept < wanted and _teaches(group, settings):
+                kept += 1
+            else:
+                batch.drop(key)
+        missing = wanted - kept
+        if batch.rounds <= settings.rounds:
+            # The next round is as large as it must be if the same share of its groups is kept.
+            batch.prompts_wanted = min(wanted, math.ceil(missing * len(batch.groups) / max(1, kept)))
+        batch.metrics["refill/rounds"] = batch.rounds - 1
+        batch.metrics["refill/dropped"] = len(batch.dropped)
+        batch.metrics["refill/missing"] = missing
 
-    def metrics(self) -> dict[str, float]:
-        counts = {"refill/rounds": self._rounds - 1, "refill/dropped": len(self.dropped)}
-        return {**counts, "refill/missing": self._wanted - len(self.kept)} if self._settings else {}
 
-    def _teaches(self, group: Group) -> bool:
-        if (band := self._settings) is None:
-            return True
-        has_target = any(each.given for each in group.completions)
-        return not is_flat(group.rewards) and (
-            has_target or band.min_accuracy <= mean_accuracy(group) <= band.max_accuracy
-        )
+def _teaches(group: Group, settings: RefillConfig) -> bool:
+    if is_flat(group.rewards):
+        return False
+    has_demonstration = any(completion.given for completion in group.completions)
+    return has_demonstration or settings.min_accuracy <= mean_accuracy(group) <= settings.max_accuracy

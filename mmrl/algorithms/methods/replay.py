@@ -1,30 +1,47 @@
-"""Trains again on recent groups with large advantages, as Skywork R1V2's selective sample buffer does."""
+"""Replay (`algorithm.replay`, after Skywork R1V2's selective sample buffer) trains again on recent groups.
+
+Groups with large advantages are the likeliest to be chosen. Every rank holds the whole buffer.
+"""
 
 import hashlib
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from random import Random
 from statistics import fmean
+from typing import Any
 
-from pydantic import BaseModel
+import numpy as np
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
 
+from mmrl.algorithms.method import Engine, Method, RolloutBatch
 from mmrl.config.algorithm import ReplayConfig
+from mmrl.config.schema import Config
 from mmrl.core.console import notice
 from mmrl.core.errors import UserError
-from mmrl.distributed.cluster import Cluster
-from mmrl.inference.sampling import Sampled
-from mmrl.learner.packing import Rollout
-from mmrl.models.family import EncodedPrompt
-from mmrl.rollout.loader import Draw, TrainingFeed
+from mmrl.core.group import Completion
+from mmrl.core.segment import EncodedPrompt, Segment
+from mmrl.core.trajectory import Origin, RolloutGroup, SampleIndex, Trajectory
 
 
-class Stored(BaseModel):
-    """Holds no pixels, since its draw is enough to pose the prompt again. So it is small, and any rank can take it."""
+class _Stored(BaseModel):
+    """Checkpoints hold these records, and each alias is the name that a field has there."""
+
+    model_config = ConfigDict(validate_by_name=True, serialize_by_alias=True)
+
+
+class StoredTurn(_Stored):
+    ids: tuple[int, ...]
+    logprobs: tuple[float, ...]
+    loss_mask: tuple[bool, ...] = Field(validation_alias="trained", serialization_alias="trained")
+    truncated: bool
+    origin: Origin
+
+
+class StoredGroup(_Stored):
+    """A group without its pixels, so that it is small and any rank can take it. Its prompt is prepared again."""
 
     step: int
-    draw: Draw
-    fingerprint: str  # of the prompt
-    completions: list[Sampled]
+    index: SampleIndex = Field(validation_alias="draw", serialization_alias="draw")
+    fingerprint: str  # of the prompt's tokens and media
+    completions: list[StoredTurn]
     advantages: list[float]
 
     @property
@@ -32,40 +49,94 @@ class Stored(BaseModel):
         return fmean(map(abs, self.advantages))
 
 
-class Replay:
-    def __init__(self, settings: ReplayConfig, feed: TrainingFeed, cluster: Cluster, seed: int) -> None:
-        self._settings, self._feed, self._cluster, self._seed = settings, feed, cluster, seed
-
-    def recall(self, buffer: Sequence[Stored], step: int) -> list[Rollout]:
-        """This rank's share of a sample without replacement, in proportion to priority."""
-        rng, cluster = Random(f"replay {self._seed} {step}"), self._cluster
-        chosen = sorted(buffer, key=lambda each: rng.expovariate(each.priority))[: self._settings.groups]
-        return [each for each in map(self._posed_again, chosen[cluster.rank :: cluster.size]) if each]
-
-    def updated(
-        self, buffer: Sequence[Stored], step: int, own: Mapping[int, Rollout], draws: Mapping[int, Draw]
-    ) -> list[Stored]:
-        new = {key: _stored(step, draws[key], rollout) for key, rollout in own.items() if any(rollout.advantages)}
-        young = [each for each in buffer if step - each.step < self._settings.max_age]
-        ranked = sorted([*self._cluster.merge(new).values(), *young], key=lambda each: each.priority, reverse=True)
-        return ranked[: self._settings.capacity]
-
-    def _posed_again(self, stored: Stored) -> Rollout | None:
-        try:
-            posed = self._feed.pose_again(stored.draw)
-            if _fingerprint(posed.prompt) != stored.fingerprint:
-                raise UserError(f"{posed.sample.origin}: its prompt has changed; a task should draw only from `rng`")
-        except UserError as error:
-            notice(f"Not replaying {error}", from_any_rank=True)
-            return None
-        return Rollout(posed.prompt, stored.completions, stored.advantages)
+_BUFFER = TypeAdapter(list[StoredGroup])
 
 
-def _stored(step: int, draw: Draw, rollout: Rollout) -> Stored:
-    aged = [each if each.origin == "given" else replace(each, origin="replayed") for each in rollout.completions]
-    fingerprint, advantages = _fingerprint(rollout.prompt), list(rollout.advantages)
-    return Stored(step=step, draw=draw, fingerprint=fingerprint, completions=aged, advantages=advantages)
+class Replay(Method):
+    state_key = "replay"
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        self._buffer: list[StoredGroup] = []
+
+    def is_on(self) -> bool:
+        return self.config.algorithm.replay is not None
+
+    def after_advantages(self, batch: RolloutBatch, engine: Engine) -> None:
+        settings = self.config.algorithm.replay
+        assert settings
+        with batch.clock("data"):
+            replayed = self._choose(batch.step, settings, engine)
+            self._remember(batch, settings, engine)
+        batch.train_groups += replayed
+        batch.metrics["replayed"] = sum(engine.actor.cluster.all_gather(len(replayed)))
+
+    def state(self) -> list[StoredGroup]:
+        return self._buffer
+
+    def restore(self, state: Any) -> None:
+        self._buffer = _BUFFER.validate_python(state)
+
+    def _choose(self, step: int, settings: ReplayConfig, engine: Engine) -> list[RolloutGroup]:
+        """Returns this rank's share of a sample that is taken without replacement, in proportion to priority."""
+        rng = Random(f"replay {self.config.train.seed} {step}")
+        chosen = sorted(self._buffer, key=lambda stored: rng.expovariate(stored.priority))[: settings.groups]
+        cluster = engine.actor.cluster
+        groups = []
+        for stored in chosen[cluster.rank :: cluster.size]:
+            try:
+                groups.append(_rebuild(stored, engine))
+            except UserError as error:
+                notice(f"Not replaying {error}", from_any_rank=True)
+        return groups
+
+    def _remember(self, batch: RolloutBatch, settings: ReplayConfig, engine: Engine) -> None:
+        """Adds this step's groups to the buffer, and removes those that are too old or have the lowest priority."""
+        local = {}
+        for group in batch.train_groups:
+            if any(trajectory.completion.advantage for trajectory in group.trajectories):
+                local[group.key] = _store(group, batch.step)
+        new = engine.actor.cluster.merge(local).values()
+        recent = [stored for stored in self._buffer if batch.step - stored.step < settings.max_age]
+        ranked = sorted([*new, *recent], key=lambda stored: stored.priority, reverse=True)
+        self._buffer = ranked[: settings.capacity]
+
+
+def _store(group: RolloutGroup, step: int) -> StoredGroup:
+    turns = []
+    for trajectory in group.trajectories:
+        (segment,) = trajectory.segments
+        turn = StoredTurn(
+            ids=segment.ids,
+            logprobs=segment.logprobs,
+            loss_mask=segment.loss_mask,
+            truncated=segment.truncated,
+            origin="given" if trajectory.origin == "given" else "replayed",
+        )
+        turns.append(turn)
+    return StoredGroup(
+        step=step,
+        index=group.prompt.index,
+        fingerprint=_fingerprint(group.prompt.segment),
+        completions=turns,
+        advantages=[trajectory.completion.advantage for trajectory in group.trajectories],
+    )
+
+
+def _rebuild(stored: StoredGroup, engine: Engine) -> RolloutGroup:
+    prompt = engine.loader.prepare_again(stored.index)
+    if _fingerprint(prompt.segment) != stored.fingerprint:
+        raise UserError(
+            f"{prompt.sample.origin}: its prompt has changed; a task should take its random numbers only from `rng`"
+        )
+    trajectories = []
+    for turn, advantage in zip(stored.completions, stored.advantages, strict=True):
+        segment = Segment.of_turn(turn.ids, turn.logprobs, turn.truncated)
+        segment.loss_mask = turn.loss_mask
+        trajectories.append(Trajectory([segment], Completion("", advantage=advantage), turn.origin))
+    return RolloutGroup(prompt, trajectories)
 
 
 def _fingerprint(prompt: EncodedPrompt) -> str:
-    return hashlib.sha256(prompt.media_key + prompt.ids.numpy().tobytes()).hexdigest()
+    media_key = prompt.media.key if prompt.media else b""
+    return hashlib.sha256(media_key + np.array(prompt.ids, np.int64).tobytes()).hexdigest()

@@ -1,30 +1,52 @@
-"""Scores an unlabelled group against its own most common answer, as MM-UPT does."""
+"""Majority voting (`algorithm.majority_vote`, after MM-UPT) scores an unlabelled group by its most common answer."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
+from mmrl.algorithms.method import Engine, Method, RolloutBatch
 from mmrl.core.group import Completion, Group, is_right
 from mmrl.core.task import Task
+from mmrl.core.trajectory import RolloutGroup
 from mmrl.scoring.scorer import Scorer
 from mmrl_rewards import extract_answer
+
+
+class MajorityVote(Method):
+    def is_on(self) -> bool:
+        return self.config.algorithm.majority_vote
+
+    def after_scoring(self, groups: Sequence[RolloutGroup], batch: RolloutBatch, engine: Engine) -> None:
+        actor = engine.actor
+        with batch.clock("reward"), actor.cluster.sync_errors():
+            for group in groups:
+                if not group.prompt.verifiable:
+                    task = actor.tasks[group.prompt.sample.task]
+                    score_by_vote(group.without_tokens(), task, group.prompt.segment.think_opened, actor.scorer)
 
 
 def score_by_vote(group: Group, task: Task, think_opened: bool, scorer: Scorer) -> None:
     """Tries each answer as the label, so that the task's own verifier says which answers are the same.
 
-    An answer that it cannot read has no vote. Where no two agree, every reward is 0.
+    An answer that the verifier cannot read has no vote. Where no two answers agree, every reward stays 0.
     """
     for completion in group.completions:
         completion.answer = extract_answer(completion.text, think_opened)
         completion.parsed = bool(completion.answer)
-    most, winner = 1, group.completions
-    for answer in dict.fromkeys(each.answer for each in group.completions if each.answer):
-        fresh = [Completion(each.text, each.length, each.truncated) for each in group.completions]
-        trial = replace(group, sample=replace(group.sample, answer=answer), completions=fresh)
+    candidates = dict.fromkeys(completion.answer for completion in group.completions if completion.answer)
+    most_votes = 1
+    winner = None
+    for answer in candidates:
+        unscored = [Completion(original.text, original.length, original.truncated) for original in group.completions]
+        trial = replace(group, sample=replace(group.sample, answer=answer), completions=unscored)
         try:
             task.check(trial.sample, trial.context)
         except ValueError:
             continue
         scorer.score([trial], [think_opened])
-        if (votes := sum(is_right(each, trial) for each in fresh)) > most:
-            most, winner = votes, fresh
-    group.completions = winner
+        votes = sum(is_right(completion, trial) for completion in trial.completions)
+        if votes > most_votes:
+            most_votes = votes
+            winner = trial
+    if winner:
+        for completion, scored in zip(group.completions, winner.completions, strict=True):
+            vars(completion).update(vars(scored))  # in place, since a trajectory holds this object

@@ -1,4 +1,4 @@
-"""Two ways to decode the running rows, which draw the same tokens: one for a CPU, and one for a GPU."""
+"""Two ways to decode the running rows, which sample the same tokens: one for a CPU, and one for a GPU."""
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 _BURST = 8  # tokens between two waits for the GPU
 
 
-class Drawn(NamedTuple):
+class NextTokens(NamedTuple):
     """The next few tokens of each row. Whatever follows an end token is to be dropped."""
 
     ids: list[list[int]]
@@ -32,7 +32,7 @@ class Drawn(NamedTuple):
 
 @dataclass(frozen=True)
 class TokenSampler:
-    """Draws rows' next tokens from their hidden states."""
+    """Samples rows' next tokens from their hidden states."""
 
     policy: Policy
     model: DecodeModel
@@ -49,28 +49,28 @@ class TokenSampler:
         lengths = torch.tensor([len(row.ids) for row in rows]) + torch.arange(steps)[:, None]
         return upload((lengths < self.settings.min_new_tokens).to(torch.int8), self.policy.device)
 
-    def draw(
+    def sample(
         self, hidden: Tensor, too_short: Tensor, uniforms: Tensor, sources: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
         distribution = Distribution(self.model.logits(hidden), too_short, self.policy.bans, self.settings.temperature)
         return self.policy.kernels.sample(distribution, uniforms, sources)
 
-    def draw_shared(self, hidden: Tensor, groups: Sequence[Sequence[Row]]) -> Drawn:
-        """Draws one token for every row of each group, from that group's hidden state."""
+    def sample_shared(self, hidden: Tensor, groups: Sequence[Sequence[Row]]) -> NextTokens:
+        """Samples one token for every row of each group, from that group's hidden state."""
         rows = [row for group in groups for row in group]
         sources = torch.tensor([number for number, group in enumerate(groups) for _ in group])
         too_short = self.too_short([group[0] for group in groups], steps=1)[0]
         uniforms = self.uniforms(rows, steps=1)[0]
-        ids, logprobs = self.draw(hidden, too_short, uniforms, upload(sources, self.policy.device))
-        return Drawn(ids[:, None].tolist(), logprobs[:, None].tolist())
+        ids, logprobs = self.sample(hidden, too_short, uniforms, upload(sources, self.policy.device))
+        return NextTokens(ids[:, None].tolist(), logprobs[:, None].tolist())
 
 
 class Decoder(Protocol):
     def start(self, model: DecodeModel) -> None:
         """Is called before each rollout."""
 
-    def decode(self, rows: Sequence[Row], sampler: TokenSampler) -> Drawn:
-        """Has the model read each row's last token, and draws one or more. The rows of one prompt are adjacent."""
+    def decode(self, rows: Sequence[Row], sampler: TokenSampler) -> NextTokens:
+        """Has the model read each row's last token, and samples one or more. The rows of one prompt are adjacent."""
 
 
 class SharingDecoder:
@@ -83,35 +83,37 @@ class SharingDecoder:
     def start(self, model: DecodeModel) -> None:
         pass
 
-    def decode(self, rows: Sequence[Row], sampler: TokenSampler) -> Drawn:
+    def decode(self, rows: Sequence[Row], sampler: TokenSampler) -> NextTokens:
         by_tokens: dict[Hashable, list[Row]] = {}
         for row in rows:
             by_tokens.setdefault((row.history, row.ids[-1]), []).append(row)
         groups = list(by_tokens.values())
-        leaders = [group[0] for group in groups]
+        representatives = [group[0] for group in groups]
         device = self._cache.device
         self._cache.reserve([row.own for row in rows], [1] * len(rows))
         with torch.inference_mode():
-            self._attention.load(leaders)
-            ids = torch.tensor([row.ids[-1] for row in leaders], device=device)
-            positions = torch.tensor([row.position for row in leaders], device=device)
+            self._attention.load(representatives)
+            ids = torch.tensor([row.ids[-1] for row in representatives], device=device)
+            positions = torch.tensor([row.position for row in representatives], device=device)
             hidden = sampler.model.hidden_states(ids, positions, self._attention)
-            self._copy_to_followers(groups)
-            drawn = sampler.draw_shared(hidden, groups)
+            self._copy_to_others(groups)
+            next_tokens = sampler.sample_shared(hidden, groups)
         for group in groups:
             history = object()
             for row in group:
                 row.history = history
         places = {row: place for place, row in enumerate(row for group in groups for row in group)}
-        return Drawn([drawn.ids[places[row]] for row in rows], [drawn.logprobs[places[row]] for row in rows])
+        return NextTokens(
+            [next_tokens.ids[places[row]] for row in rows], [next_tokens.logprobs[places[row]] for row in rows]
+        )
 
-    def _copy_to_followers(self, groups: Sequence[Sequence[Row]]) -> None:
+    def _copy_to_others(self, groups: Sequence[Sequence[Row]]) -> None:
         """Gives every row its own copy of the new keys and values, since it may go its own way at the next token."""
         sources = []
         targets = []
-        for leader, *followers in groups:
-            sources += [leader.own.slot(leader.own.length)] * len(followers)
-            targets += [row.own.slot(row.own.length) for row in followers]
+        for first, *others in groups:
+            sources += [first.own.slot(first.own.length)] * len(others)
+            targets += [row.own.slot(row.own.length) for row in others]
         if targets:
             device = self._cache.device
             self._cache.copy(torch.tensor(sources, device=device), torch.tensor(targets, device=device))
@@ -139,7 +141,7 @@ class GraphDecoder:
             self._graphs.forget()
             self._weight_addresses = addresses
 
-    def decode(self, rows: Sequence[Row], sampler: TokenSampler) -> Drawn:
+    def decode(self, rows: Sequence[Row], sampler: TokenSampler) -> NextTokens:
         count = len(rows)
         steps = min(_BURST, sampler.settings.max_new_tokens - min(len(row.ids) for row in rows))
         self._cache.reserve([row.own for row in rows], [steps] * count)
@@ -155,17 +157,17 @@ class GraphDecoder:
         def forward() -> Tensor:
             return sampler.model.hidden_states(inputs.ids, inputs.positions, inputs.attention)
 
-        drawn_ids = []
-        drawn_logprobs = []
+        new_ids = []
+        new_logprobs = []
         for step in range(steps):
             hidden = self._graphs.run(size, forward)
-            ids, logprobs = sampler.draw(hidden[:count], too_short[step], uniforms[step])
-            drawn_ids.append(ids)
-            drawn_logprobs.append(logprobs)
+            ids, logprobs = sampler.sample(hidden[:count], too_short[step], uniforms[step])
+            new_ids.append(ids)
+            new_logprobs.append(logprobs)
             inputs.ids[:count] = ids
             inputs.positions.add_(1)
             inputs.attention.advance()
-        return Drawn(torch.stack(drawn_ids, dim=1).tolist(), torch.stack(drawn_logprobs, dim=1).tolist())
+        return NextTokens(torch.stack(new_ids, dim=1).tolist(), torch.stack(new_logprobs, dim=1).tolist())
 
     def _inputs_of_size(self, size: int) -> _GraphInputs:
         from mmrl_kernels.triton_decode import TritonDecodeAttention  # Triton is not installed everywhere

@@ -7,7 +7,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from mmrl.models.family import EncodedPrompt
+from mmrl.core.segment import Segment
 from mmrl.models.policy import Policy
 from mmrl_kernels.paged_cache import CachedSequence, PagedCache
 from mmrl_kernels.transfer import upload
@@ -21,7 +21,7 @@ class Extension:
     target: CachedSequence
     ids: Tensor
     positions: Tensor  # [axes, tokens]
-    media: EncodedPrompt  # whose features fill the placeholders among the ids
+    segment: Segment  # whose media fills the placeholders among the ids
     prefix: CachedSequence | None = None  # what the target's tokens see before themselves
 
 
@@ -51,7 +51,7 @@ def prefill(policy: Policy, cache: PagedCache, extensions: Sequence[Extension]) 
     return policy.hidden_states(
         ids=torch.cat([extension.ids for extension in extensions]),
         positions=torch.cat([extension.positions for extension in extensions], dim=1),
-        features=policy.features([extension.media for extension in extensions]),
+        features=policy.features([extension.segment for extension in extensions]),
         attend=attend,
         read=torch.tensor(list(accumulate(lengths))) - 1,
     )

@@ -8,7 +8,7 @@ from mmrl_kernels.paged_cache import CachedRow
 
 @dataclass(eq=False)
 class Row(CachedRow):
-    """The cache holds all of a row's tokens but the last one drawn, which the model has yet to read."""
+    """The cache holds all of a row's tokens but the last one sampled, which the model has yet to read."""
 
     position: int  # of the next token that the model reads
     history: Hashable  # equal for rows whose cached tokens are equal

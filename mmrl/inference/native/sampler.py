@@ -6,11 +6,11 @@ from contextlib import contextmanager
 import torch
 
 from mmrl.core.console import notice
+from mmrl.core.segment import EncodedPrompt
 from mmrl.inference.native.decoders import Decoder, GraphDecoder, SharingDecoder
 from mmrl.inference.native.scheduler import BatchLimits, Scheduler
-from mmrl.inference.sampling import Groups, Sampler, Sampling
+from mmrl.inference.sampling import Sampler, Sampling, Turns
 from mmrl.models.decoder import attention_shape
-from mmrl.models.family import EncodedPrompt
 from mmrl.models.policy import Policy
 from mmrl_kernels.graphs import GraphRunner
 from mmrl_kernels.paged_cache import PagedCache
@@ -32,16 +32,16 @@ class NativeSampler(Sampler):
         if policy.kernels.decoding == TRITON:
             self._decoder = GraphDecoder(self.cache, self.graphs)
 
-    def generate(self, prompts: Sequence[EncodedPrompt], sampling: Sampling) -> Groups:
+    def generate(self, prompts: Sequence[EncodedPrompt], sampling: Sampling) -> Turns:
         self._policy.cache_features(prompts)
-        completions = {}
+        turns = {}
         with self.scheduling(sampling) as scheduler:
             groups = [scheduler.add_group(prompt, sampling.uniforms(number)) for number, prompt in enumerate(prompts)]
             while scheduler.is_busy:
-                for row, sampled in scheduler.step():
-                    completions[row] = sampled
+                for row, turn in scheduler.step():
+                    turns[row] = turn
                     scheduler.release(row)
-        return [[completions[row] for row in group] for group in groups]
+        return [[turns[row] for row in group] for group in groups]
 
     @contextmanager
     def scheduling(self, sampling: Sampling) -> Iterator[Scheduler]:
@@ -49,6 +49,6 @@ class NativeSampler(Sampler):
         with torch.no_grad(), self._policy.sharding.whole(self._policy) as policy:
             yield Scheduler(policy, self.cache, self._decoder, sampling, self._limits)
 
-    def rest(self) -> None:
+    def free_memory(self) -> None:
         if self.cache.nbytes > KEPT_CACHE_BYTES:
             self.cache.release_memory()

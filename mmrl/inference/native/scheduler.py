@@ -7,12 +7,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from mmrl.inference.native.decoders import Decoder, Drawn, TokenSampler
+from mmrl.core.segment import Segment
+from mmrl.inference.native.decoders import Decoder, NextTokens, TokenSampler
 from mmrl.inference.native.model import DecodeModel
 from mmrl.inference.native.prefill import Extension, prefill
 from mmrl.inference.native.rows import Row
-from mmrl.inference.sampling import Sampled, Sampling, finish
-from mmrl.models.family import EncodedPrompt
+from mmrl.inference.sampling import Sampling, finish
 from mmrl.models.policy import Policy
 from mmrl_kernels.paged_cache import CachedSequence, PagedCache
 
@@ -63,7 +63,7 @@ class Scheduler:
     def is_busy(self) -> bool:
         return bool(self._waiting or self._running)
 
-    def add_group(self, prompt: EncodedPrompt, uniforms: Tensor) -> list[Row]:
+    def add_group(self, prompt: Segment, uniforms: Tensor) -> list[Row]:
         """Queues a row for each column of `uniforms [max_new_tokens, rows]`."""
         shared = CachedSequence()
         rows = [
@@ -71,14 +71,13 @@ class Scheduler:
             for column in uniforms.T.tolist()
         ]
         self._unreleased[shared] = len(rows)
-        self._waiting.append(_Waiting(Extension(shared, prompt.ids, prompt.positions, prompt), rows))
+        self._waiting.append(_Waiting(Extension(shared, torch.tensor(prompt.ids), prompt.positions, prompt), rows))
         return rows
 
-    def continue_row(self, row: Row, segment: EncodedPrompt, uniforms: Tensor) -> None:
+    def continue_row(self, row: Row, segment: Segment, uniforms: Tensor) -> None:
         """Queues a row's next turn, which follows its last token and then the segment's tokens and media."""
-        last_token = torch.tensor(row.ids[-1:])
         last_position = torch.zeros_like(segment.positions[:, :1])
-        ids = torch.cat([last_token, segment.ids])
+        ids = torch.tensor([row.ids[-1], *segment.ids])
         positions = row.position + torch.cat([last_position, 1 + segment.positions], dim=1)
         row.position += 1 + segment.next_position
         row.history = object()
@@ -95,13 +94,13 @@ class Scheduler:
         if not self._unreleased[row.prompt]:
             self._cache.free(row.prompt)
 
-    def step(self) -> list[tuple[Row, Sampled]]:
+    def step(self) -> list[tuple[Row, Segment]]:
         """Starts the waiting rows that fit, or else decodes. Returns the turns that have ended."""
         admitted = self._admit()
         if admitted:
             rows = [row for waiting in admitted for row in waiting.rows]
             hidden = prefill(self._policy, self._cache, [waiting.extension for waiting in admitted])
-            self._record(rows, self._sampler.draw_shared(hidden, [waiting.rows for waiting in admitted]))
+            self._record(rows, self._sampler.sample_shared(hidden, [waiting.rows for waiting in admitted]))
             self._join(rows)
         else:
             self._record(self._running, self._decoder.decode(self._running, self._sampler))
@@ -135,8 +134,8 @@ class Scheduler:
             by_prompt.setdefault(row.prompt, []).append(row)
         self._running = [row for group in by_prompt.values() for row in group]
 
-    def _record(self, rows: Sequence[Row], drawn: Drawn) -> None:
-        for row, ids, logprobs in zip(rows, drawn.ids, drawn.logprobs, strict=True):
+    def _record(self, rows: Sequence[Row], next_tokens: NextTokens) -> None:
+        for row, ids, logprobs in zip(rows, next_tokens.ids, next_tokens.logprobs, strict=True):
             for token, logprob in zip(ids, logprobs, strict=True):
                 if row.ids:  # a turn's first token comes from the prefill
                     row.advance()

@@ -1,29 +1,30 @@
-"""Rollouts from a vLLM engine that takes turns with the trainer on its GPUs."""
+"""Samples with a vLLM engine that takes turns with the trainer on the same GPUs."""
 
 from collections.abc import Sequence
 
 from mmrl.config.schema import Config
+from mmrl.core.segment import EncodedPrompt
 from mmrl.distributed.cluster import Cluster
-from mmrl.inference.sampling import Groups, Sampler, Sampling
+from mmrl.inference.sampling import Sampler, Sampling, Turns
 from mmrl.inference.vllm.engine import VllmEngine
 from mmrl.inference.vllm.requests import Rules, banned_ids, make_requests
 from mmrl.models.adapters import plain_weights
-from mmrl.models.family import EncodedPrompt
 from mmrl.models.policy import Policy
 
 
 class ColocatedSampler(Sampler):
     name = "vLLM"
-    foreign = True
+    is_external = True
 
     def __init__(self, policy: Policy, config: Config, cluster: Cluster) -> None:
-        banned_ids(policy)
-        self._policy, self._cluster = policy, cluster
+        banned_ids(policy)  # refuses a model with too many, before the slow start of the engine
+        self._policy = policy
+        self._cluster = cluster
         self._engine = VllmEngine(policy.family, config, cluster, colocated=True)
-        self._version: int | None = None
-        self.rest()
+        self._version: int | None = None  # of the policy's weights that the engine holds
+        self.free_memory()
 
-    def generate(self, prompts: Sequence[EncodedPrompt], sampling: Sampling) -> Groups:
+    def generate(self, prompts: Sequence[EncodedPrompt], sampling: Sampling) -> Turns:
         policy = self._policy
         with self._cluster.sync_errors():
             requests = make_requests(policy, prompts, sampling)
@@ -32,5 +33,5 @@ class ColocatedSampler(Sampler):
             self._version = policy.version
         return self._engine.generate(requests, Rules.of(policy, sampling))
 
-    def rest(self) -> None:
+    def free_memory(self) -> None:
         self._engine.sleep()

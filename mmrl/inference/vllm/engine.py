@@ -1,10 +1,10 @@
-"""A vLLM engine in this process. Ranks form teams, each of which holds one copy of the model."""
+"""A vLLM engine in this process. With tensor parallelism, each team of ranks holds one copy of the model."""
 
 import math
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import accumulate
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +15,9 @@ from torch import Tensor
 from mmrl.config.schema import Config
 from mmrl.config.stages import stages_of
 from mmrl.core.errors import UserError, install_command
+from mmrl.core.segment import Segment
 from mmrl.distributed.cluster import Cluster, require_process_group
-from mmrl.inference.sampling import Groups, finish
+from mmrl.inference.sampling import Turns, finish
 from mmrl.inference.vllm.model_folder import describe_model
 from mmrl.inference.vllm.requests import Request, Rules
 from mmrl.models.family import Family
@@ -45,8 +46,10 @@ class VllmEngine:
         options = _options(config, family, colocated)
         self._vllm = _import_vllm()
         require_process_group()
-        self._cluster, self._team = cluster, cluster.split(settings.tensor_parallel)
-        self._sleeps, self._asleep = options["enable_sleep_mode"], False
+        self._cluster = cluster
+        self._team = cluster.split(settings.tensor_parallel)
+        self._can_sleep = options["enable_sleep_mode"]
+        self._asleep = False
         folder = describe_model(family, Path(self._vllm.envs.VLLM_CACHE_ROOT))
         torch.cuda.empty_cache()
         threads = torch.get_num_threads()
@@ -66,11 +69,12 @@ class VllmEngine:
 
     def sleep(self) -> None:
         """Discards the weights and the cache, so `load` must come next."""
-        if self._sleeps and not self._asleep:
+        if self._can_sleep and not self._asleep:
             self._llm.sleep(level=2)
             self._asleep = True
 
     def load(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+        """Replaces all the weights, and resets every cache that the old ones filled."""
         with self._waking():
             self._llm.collective_rpc("reload_weights", kwargs={"weights_iterator": iter(weights)})
         if not self._llm.reset_prefix_cache():
@@ -78,15 +82,15 @@ class VllmEngine:
         self._llm.llm_engine.reset_encoder_cache()
         self._llm.reset_mm_cache()
 
-    def generate(self, own: Sequence[Request], rules: Rules) -> Groups:
-        """One request for each group, so that its prompt is read once. A team's members all run the team's."""
-        shares = self._team.all_gather(own)
-        requests = [request for share in shares for request in share]
+    def generate(self, local: Sequence[Request], rules: Rules) -> Turns:
+        """Samples a group for each of this rank's requests. All ranks of a team run all of the team's requests."""
+        by_rank = self._team.all_gather(local)
+        requests = [request for of_rank in by_rank for request in of_rank]
         with self._cluster.sync_errors():
             outputs = self._run(requests, rules) if requests else []
-            groups = [_group(*pair, rules) for pair in zip(requests, outputs, strict=True)]
-        start = [0, *accumulate(map(len, shares))][self._team.rank]
-        return groups[start : start + len(own)]
+            groups = [_group(request, output, rules) for request, output in zip(requests, outputs, strict=True)]
+        start = sum(map(len, by_rank[: self._team.rank]))
+        return groups[start : start + len(local)]
 
     def _run(self, requests: Sequence[Request], rules: Rules) -> list[Any]:
         try:
@@ -131,14 +135,18 @@ class VllmEngine:
 
 
 def _options(config: Config, family: Family, colocated: bool) -> dict[str, Any]:
-    settings, device, longest = config.rollout.vllm, pick_device(), config.data.max_prompt_tokens
+    """Returns the arguments of `vllm.LLM`: our defaults, then the user's options, then what must not change."""
+    settings = config.rollout.vllm
+    device = pick_device()
+    longest = config.data.max_prompt_tokens
     new_tokens = max(stage.config.rollout.max_new_tokens for stage in stages_of(config))
     fixed = _FIXED_OPTIONS | {
         "dtype": str(pick_dtype(config.model.dtype, device)).removeprefix("torch."),
         "tensor_parallel_size": settings.tensor_parallel,
         "enable_sleep_mode": colocated and settings.sleep and device.type == "cuda",
     }
-    if taken := sorted(settings.options.keys() & {*fixed, "model"}):
+    taken = sorted(settings.options.keys() & {*fixed, "model"})
+    if taken:
         raise UserError(f"rollout.vllm.options: mmrl sets {taken[0]} itself; remove it")
     defaults: dict[str, Any] = {
         "max_model_len": longest + new_tokens if longest else -1,  # -1: as much as fits
@@ -157,8 +165,13 @@ def _options(config: Config, family: Family, colocated: bool) -> dict[str, Any]:
 
 def _import_vllm() -> Any:
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # so that weights pass by reference
-    quiet = {"VLLM_NO_USAGE_STATS": "1", "VLLM_LOGGING_LEVEL": "WARNING", "VLLM_LOGGING_STREAM": "ext://sys.stderr"}
-    for name, value in (quiet | {"VLLM_CPU_OMP_THREADS_BIND": "nobind"}).items():
+    defaults = {
+        "VLLM_NO_USAGE_STATS": "1",
+        "VLLM_LOGGING_LEVEL": "WARNING",
+        "VLLM_LOGGING_STREAM": "ext://sys.stderr",
+        "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    }
+    for name, value in defaults.items():
         os.environ.setdefault(name, value)
     try:
         import vllm
@@ -183,20 +196,24 @@ def _prompt(request: Request) -> dict[str, Any]:
     return {"prompt_token_ids": inputs.ids, **extras}
 
 
-def _group(request: Request, output: Any, rules: Rules) -> list[Any]:
-    if (theirs := list(output.prompt_token_ids)) != (ours := request.expected_ids):
-        place = next((n for n, pair in enumerate(zip(theirs, ours, strict=False)) if pair[0] != pair[1]), len(ours))
+def _group(request: Request, output: Any, rules: Rules) -> list[Segment]:
+    """Returns the turns of one of vLLM's outputs, after checking that it read the trainer's prompt."""
+    ours = request.expected_ids
+    theirs = list(output.prompt_token_ids)
+    if theirs != ours:
+        shared = list(takewhile(lambda pair: pair[0] == pair[1], zip(ours, theirs, strict=False)))
         raise UserError(
-            f"vLLM read a prompt as {len(theirs)} tokens and the trainer as {len(ours)}, differing from token {place}, "
-            "so they prepare this model's media differently; set rollout.backend=builtin"
+            f"vLLM read a prompt as {len(theirs)} tokens and the trainer as {len(ours)}, differing from token "
+            f"{len(shared)}, so they prepare this model's media differently; set rollout.backend=builtin"
         )
-    group = []
-    for each in output.outputs:
-        logprobs = [step[token].logprob for token, step in zip(each.token_ids, each.logprobs, strict=True)]
-        group.append(finish(each.token_ids, logprobs, rules.end_ids))
-        if group[-1].truncated and len(logprobs) < rules.max_new_tokens:
+    turns = []
+    for completion in output.outputs:
+        steps = zip(completion.token_ids, completion.logprobs, strict=True)
+        turn = finish(completion.token_ids, [step[token].logprob for token, step in steps], rules.end_ids)
+        if turn.truncated and len(turn) < rules.max_new_tokens:
             raise UserError(
-                f"vLLM's context ended {len(logprobs)} tokens after a prompt of {len(ours)}; set "
+                f"vLLM's context ended {len(turn)} tokens after a prompt of {len(ours)}; set "
                 "data.max_prompt_tokens, or raise rollout.vllm.gpu_memory"
             )
-    return group
+        turns.append(turn)
+    return turns

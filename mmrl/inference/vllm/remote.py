@@ -1,8 +1,7 @@
-"""Rollouts from `mmrl serve` on other GPUs. Only the leading rank talks to it."""
+"""Samples with `mmrl serve`, which runs vLLM on other GPUs. Only the main rank talks to it."""
 
 import json
 import uuid
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 
@@ -11,84 +10,96 @@ from torch import Tensor
 
 from mmrl.config.schema import Config
 from mmrl.core.errors import UserError
+from mmrl.core.segment import EncodedPrompt
 from mmrl.distributed.cluster import Cluster
-from mmrl.inference.sampling import Groups, Sampler, Sampling, finish
+from mmrl.inference.sampling import Sampler, Sampling, Turns, finish
 from mmrl.inference.vllm.channel import Channel
 from mmrl.inference.vllm.client import PROTOCOL, Client, StaleWeights
 from mmrl.inference.vllm.requests import Rules, encode_requests, make_requests
 from mmrl.models.adapters import plain_weights
-from mmrl.models.family import EncodedPrompt
 from mmrl.models.policy import Policy
 
 _CHUNK_BYTES = 256 << 20
+_Reply = list[list[tuple[list[int], list[float]]]]  # for each prompt, each completion's ids and log-probs
 
 
 class RemoteSampler(Sampler):
     name = "vLLM server"
-    foreign = True
+    is_external = True
 
     def __init__(self, policy: Policy, config: Config, cluster: Cluster) -> None:
-        self._policy, self._config, self._cluster = policy, config.rollout.server, cluster
+        self._policy = policy
+        self._config = config.rollout.server
+        self._cluster = cluster
         self._client = Client(self._config)
         self._channel: Channel | None = None
-        self._sent: int | None = None  # the policy's version
-        self._version = ""  # the server's name for it
+        self._sent: int | None = None  # the version of the policy's weights that the server was last sent
+        self._weights_id = ""  # the name by which the server knows those weights
         with cluster.sync_errors():
             if cluster.is_main:
                 self._check_server(config)
 
-    def generate(self, prompts: Sequence[EncodedPrompt], sampling: Sampling) -> Groups:
-        return self.start(prompts, sampling)()
+    def generate(self, prompts: Sequence[EncodedPrompt], sampling: Sampling) -> Turns:
+        wait = self.start(prompts, sampling)
+        return wait()
 
-    def start(self, prompts: Sequence[EncodedPrompt], sampling: Sampling) -> Callable[[], Groups]:
+    def start(self, prompts: Sequence[EncodedPrompt], sampling: Sampling) -> Callable[[], Turns]:
         cluster = self._cluster
         with cluster.sync_errors():
-            own, rules = make_requests(self._policy, prompts, sampling), Rules.of(self._policy, sampling)
-        shares = cluster.gather(own)
-        body, counts = encode_requests([each for share in shares for each in share], rules), list(map(len, shares))
+            requests = make_requests(self._policy, prompts, sampling)
+            rules = Rules.of(self._policy, sampling)
+        by_rank = cluster.gather(requests)
+        counts = [len(of_rank) for of_rank in by_rank]
+        body = encode_requests([request for of_rank in by_rank for request in of_rank], rules)
         job = self._submit(body)
 
-        def wait() -> Groups:
-            result = self._wait(job, body)
-            groups = iter([finish(*each, rules.end_ids) for each in group] for group in result)
-            return cluster.broadcast([list(islice(groups, count)) for count in counts])[cluster.rank]
+        def wait() -> Turns:
+            reply = self._wait(job, body)
+            groups = iter([finish(ids, logprobs, rules.end_ids) for ids, logprobs in group] for group in reply)
+            groups_by_rank = [list(islice(groups, count)) for count in counts]
+            return cluster.broadcast(groups_by_rank)[cluster.rank]
 
         return wait
 
     def _submit(self, body: bytes) -> str:
+        """Queues a rollout on the current weights, and returns its job's id on the main rank."""
         if self._sent != self._policy.version:
             self._send_weights()
         with self._cluster.sync_errors():
-            job = self._client.submit("rollout", self._version, body) if self._cluster.is_main else ""
+            job = self._client.submit("rollout", self._weights_id, body) if self._cluster.is_main else ""
         return job
 
-    def _wait(self, job: str, body: bytes) -> list[list[tuple[list[int], list[float]]]]:
+    def _wait(self, job: str, body: bytes) -> _Reply:
         """A server that was restarted has lost the job and the weights, and is sent both again."""
         retries = self._config.retries
         while True:
-            result = None
+            reply = None
             with self._cluster.sync_errors():
                 try:
-                    result = self._client.wait(job) if self._cluster.is_main else []
+                    reply = self._client.wait(job) if self._cluster.is_main else []
                 except StaleWeights:
                     if not retries:
                         raise
-            if self._cluster.broadcast(result is not None):
-                return result or []
-            retries, self._sent = retries - 1, None
+            if self._cluster.broadcast(reply is not None):
+                return reply or []
+            retries -= 1
+            self._sent = None
             job = self._submit(body)
 
     def _send_weights(self) -> None:
-        policy, self._version = self._policy, uuid.uuid4().hex
+        policy = self._policy
+        self._weights_id = uuid.uuid4().hex
         weights = plain_weights(policy.model, policy.sharding)
+        send = self._upload if self._config.weights == "http" else self._broadcast
         failure = None
-        try:
-            if self._cluster.is_main:
-                (self._upload if self._config.weights == "http" else self._broadcast)(weights)
-        except UserError as error:
-            failure = error
+        if self._cluster.is_main:
+            try:
+                send(weights)
+            except UserError as error:
+                failure = error
         if policy.sharding.lockstep:
-            deque(weights, maxlen=0)  # every rank must take part in gathering each tensor
+            for _ in weights:  # every rank must take part in gathering each tensor that is left
+                pass
         with self._cluster.sync_errors():
             if failure:
                 raise failure
@@ -97,20 +108,22 @@ class RemoteSampler(Sampler):
     def _upload(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         count = 0
         for count, chunk in enumerate(_chunks(weights), start=1):
-            self._client.call("PUT", f"/weights/{self._version}/{count}", save(chunk))
-        self._client.wait(self._client.submit("load", self._version, json.dumps({"chunks": count}).encode()))
+            self._client.call("PUT", f"/weights/{self._weights_id}/{count}", save(chunk))
+        self._client.wait(self._client.submit("load", self._weights_id, json.dumps({"chunks": count}).encode()))
 
     def _broadcast(self, weights: Iterable[tuple[str, Tensor]]) -> None:
-        self._client.wait(self._client.submit("idle", self._version))  # a broadcast cannot queue behind a rollout
+        self._client.wait(self._client.submit("idle", self._weights_id))  # a broadcast cannot queue behind a rollout
         status = self._client.call("GET", "/status")
         if status["device"] != self._policy.device.type:
             raise UserError("rollout.server.weights: `broadcast` needs GPUs on both sides or on neither; use `http`")
-        known = self._channel if self._channel and self._channel.name == status["channel"] else None
-        name = known.name if known else self._version
-        job = self._client.submit("receive", self._version, json.dumps({"channel": name}).encode())
+        if self._channel and self._channel.name != status["channel"]:  # the server has been restarted
+            self._channel = None
+        name = self._channel.name if self._channel else self._weights_id
+        job = self._client.submit("receive", self._weights_id, json.dumps({"channel": name}).encode())
         try:
-            place = self._client.host, status["store_port"], name, 0, 1 + status["processes"]
-            self._channel = known or Channel(*place, self._policy.device)
+            if self._channel is None:
+                size = 1 + status["processes"]
+                self._channel = Channel(self._client.host, status["store_port"], name, 0, size, self._policy.device)
             self._channel.send(weights)
         except RuntimeError as error:
             self._channel = None  # a failed NCCL group is aborted for good
@@ -120,22 +133,22 @@ class RemoteSampler(Sampler):
         self._client.wait(job)
 
     def _check_server(self, config: Config) -> None:
-        status, family = self._client.call("GET", "/status"), self._policy.family
+        status = self._client.call("GET", "/status")
         if status.get("protocol") != PROTOCOL:
             raise UserError(f"rollout.server: {self._config.url} is not `mmrl serve` of this version; start that there")
-        ours = family.outline()
-        if differing := [key for key in ours if status["model"].get(key) != ours[key]]:
-            raise UserError(
-                f"rollout.server: {self._config.url} serves {status['name']}, which differs from {config.model.name} "
-                f"in {differing[0]}; start `mmrl serve` with this run's config"
-            )
+        for key, value in self._policy.family.outline().items():
+            if status["model"].get(key) != value:
+                raise UserError(
+                    f"rollout.server: {self._config.url} serves {status['name']}, which differs from "
+                    f"{config.model.name} in {key}; start `mmrl serve` with this run's config"
+                )
 
 
 def _chunks(weights: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
     chunk: dict[str, Tensor] = {}
     for name, tensor in weights:
         chunk[name] = tensor.cpu().contiguous()
-        if sum(each.nbytes for each in chunk.values()) >= _CHUNK_BYTES:
+        if sum(held.nbytes for held in chunk.values()) >= _CHUNK_BYTES:
             yield chunk
             chunk = {}
     if chunk:

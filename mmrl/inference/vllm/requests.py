@@ -2,19 +2,21 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
 from safetensors.numpy import load, save
 
 from mmrl.core.errors import UserError
+from mmrl.core.segment import EncodedPrompt
 from mmrl.inference.sampling import Sampling
-from mmrl.models.family import EncodedPrompt, EngineInputs
+from mmrl.models.family import EngineInputs
 from mmrl.models.policy import Policy
 from mmrl_kernels.softmax import BANNED
 
 _MOST_BANS = 1024  # vLLM's limit on `logit_bias`
+_MEDIA_KINDS = "images", "videos"
 
 
 @dataclass(frozen=True)
@@ -30,18 +32,27 @@ class Rules:
 
     @classmethod
     def of(cls, policy: Policy, sampling: Sampling) -> "Rules":
-        limits = sampling.group_size, sampling.max_new_tokens, sampling.min_new_tokens, sampling.temperature
-        return cls(*limits, policy.end_ids, banned_ids(policy))
+        return cls(
+            group_size=sampling.group_size,
+            max_new_tokens=sampling.max_new_tokens,
+            min_new_tokens=sampling.min_new_tokens,
+            temperature=sampling.temperature,
+            end_ids=policy.end_ids,
+            banned_ids=banned_ids(policy),
+        )
 
 
 @dataclass(frozen=True)
 class Request:
+    """One prompt, for which vLLM samples a whole group."""
+
     inputs: EngineInputs
     expected_ids: list[int]  # with placeholders expanded, as the trainer reads them
     seed: int
 
 
 def banned_ids(policy: Policy) -> list[int]:
+    """Returns the ids that may never be sampled: media placeholders, and those past the end of the tokenizer."""
     ids: list[int] = (policy.bans >= BANNED).nonzero().squeeze(1).tolist()
     if len(ids) > _MOST_BANS:
         raise UserError(f"vLLM cannot keep this model's {len(ids)} unused ids out; set rollout.backend=builtin")
@@ -50,33 +61,37 @@ def banned_ids(policy: Policy) -> list[int]:
 
 def make_requests(policy: Policy, prompts: Sequence[EncodedPrompt], sampling: Sampling) -> list[Request]:
     return [
-        Request(policy.family.engine_inputs(prompt), prompt.ids.tolist(), sampling.seeds[number])
+        Request(policy.family.engine_inputs(prompt), list(prompt.ids), sampling.seeds[number])
         for number, prompt in enumerate(prompts)
     ]
 
 
 def encode_requests(requests: Sequence[Request], rules: Rules) -> bytes:
+    """Returns a safetensors file with the pixels, and with a JSON header that names them."""
     arrays: dict[str, Any] = {}
 
-    def stored(array: Any) -> str:
-        arrays[name := str(len(arrays))] = array
+    def store(array: Any) -> str:
+        name = str(len(arrays))
+        arrays[name] = array
         return name
 
-    def described(inputs: EngineInputs) -> dict[str, Any]:
-        return vars(inputs) | {kind: list(map(stored, getattr(inputs, kind))) for kind in ("images", "videos")}
-
-    header = {
-        "rules": asdict(rules),
-        "requests": [vars(each) | {"inputs": described(each.inputs)} for each in requests],
-    }
-    return save(arrays | {"header": np.frombuffer(json.dumps(header).encode(), np.uint8)})
+    described = []
+    for request in requests:
+        inputs = dict(vars(request.inputs))
+        for kind in _MEDIA_KINDS:
+            inputs[kind] = [store(array) for array in inputs[kind]]
+        described.append(vars(request) | {"inputs": inputs})
+    header = json.dumps({"rules": asdict(rules), "requests": described})
+    return save(arrays | {"header": np.frombuffer(header.encode(), np.uint8)})
 
 
 def decode_requests(body: bytes) -> tuple[list[Request], Rules]:
     arrays = load(body)
-    header, requests = json.loads(arrays["header"].tobytes()), []
-    for each in header["requests"]:
-        inputs = EngineInputs(**each["inputs"])
-        media = {kind: [arrays[name] for name in getattr(inputs, kind)] for kind in ("images", "videos")}
-        requests.append(Request(**each | {"inputs": replace(inputs, **media)}))  # type: ignore[arg-type]
+    header = json.loads(arrays["header"].tobytes())
+    requests = []
+    for described in header["requests"]:
+        inputs = described["inputs"]
+        for kind in _MEDIA_KINDS:
+            inputs[kind] = [arrays[name] for name in inputs[kind]]
+        requests.append(Request(EngineInputs(**inputs), described["expected_ids"], described["seed"]))
     return requests, Rules(**header["rules"])

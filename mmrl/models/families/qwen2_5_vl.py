@@ -21,14 +21,14 @@ class Qwen25VL(Qwen2VL):
     @classmethod
     def tiny(cls) -> tuple[Any, Any]:
         processor = tiny_processor(transformers.Qwen2_5_VLProcessor)
-        tower = {
+        encoder = {
             "hidden_size": 64,
             "intermediate_size": 128,
             "out_hidden_size": HIDDEN_SIZE,
             "fullatt_block_indexes": [1],
             "tokens_per_second": 2,
         }
-        return transformers.Qwen2_5_VLConfig(**tiny_settings(processor, tower), tie_word_embeddings=True), processor
+        return transformers.Qwen2_5_VLConfig(**tiny_settings(processor, encoder), tie_word_embeddings=True), processor
 
     def encoder_arguments(self, encoder: Any, grids: Sequence[Grid], device: torch.device) -> dict[str, Any]:
         return super().encoder_arguments(encoder, grids, device) | window_arguments(encoder.config, grids, device)

@@ -13,9 +13,10 @@ from torch import Tensor, nn
 
 from mmrl.core.errors import UserError
 from mmrl.core.pixels import Normalisation
+from mmrl.core.segment import EncodedPrompt, Media, Segment
 from mmrl.models.families.qwen_layout import Grid, frame_arguments, frame_lengths
 from mmrl.models.families.tiny import HIDDEN_SIZE, INITIALIZER_RANGE, tiny_text_config, tiny_tokenizer
-from mmrl.models.family import EncodedPrompt, EngineInputs, SharingFamily, Size
+from mmrl.models.family import EngineInputs, SharingFamily, Size
 from mmrl.models.flops import flops_per_row
 from mmrl_kernels.transfer import upload
 
@@ -43,8 +44,8 @@ class Qwen2VL(SharingFamily):
     @classmethod
     def tiny(cls) -> tuple[Any, Any]:
         processor = tiny_processor(transformers.Qwen2VLProcessor)
-        tower = {"embed_dim": 64, "hidden_size": HIDDEN_SIZE, "mlp_ratio": 2}
-        return transformers.Qwen2VLConfig(**tiny_settings(processor, tower)), processor
+        encoder = {"embed_dim": 64, "hidden_size": HIDDEN_SIZE, "mlp_ratio": 2}
+        return transformers.Qwen2VLConfig(**tiny_settings(processor, encoder)), processor
 
     def language_model(self, model: Any) -> nn.Module:
         decoder: nn.Module = model.model.language_model
@@ -83,7 +84,8 @@ class Qwen2VL(SharingFamily):
         return int(steps * (per_step + _TIMESTAMP_TOKENS))
 
     def limited_processor(self) -> Any:
-        processor, video = super().limited_processor(), self.limits.video
+        processor = super().limited_processor()
+        video = self.limits.video
         limits = {"image": self.limits.max_pixels, "video": video.max_pixels * self.frames_in_video_limit()}
         for kind, most in limits.items():
             part = getattr(processor, f"{kind}_processor")
@@ -91,11 +93,12 @@ class Qwen2VL(SharingFamily):
             for name, edge in [("min_pixels", "shortest_edge"), ("max_pixels", "longest_edge")]:
                 if name in vars(part):  # older checkpoints have these, and they would win
                     setattr(part, name, part.size[edge])
-        processor.video_processor.fps, processor.video_processor.max_frames = video.fps, video.max_frames
+        processor.video_processor.fps = video.fps
+        processor.video_processor.max_frames = video.max_frames
         return processor
 
     def frames_in_video_limit(self) -> int:
-        """The video processor's pixel limit is for one frame."""
+        """Returns how many frames share the video processor's pixel limit."""
         return 1
 
     def positions(self, inputs: dict[str, Tensor]) -> Tensor:
@@ -103,20 +106,23 @@ class Qwen2VL(SharingFamily):
 
         Older transformers ignores a video's extent in time here, so its own function will not do.
         """
-        image, video = self.architecture.image_token_id, self.architecture.video_token_id
-        grids = {
-            image: iter([self.grid_positions(grid, 1) for grid in inputs.get("image_grid_thw", [])]),
-            video: iter(self.video_positions(inputs) if "video_grid_thw" in inputs else []),
-        }
-        spans, start = [], 0
-        for kind, run in groupby(inputs["input_ids"][0].tolist(), lambda token: token if token in grids else None):
-            span = torch.arange(len(list(run))).expand(3, -1) if kind is None else next(grids[kind])
+        images = [self.grid_positions(grid, 1) for grid in inputs.get("image_grid_thw", [])]
+        videos = self.video_positions(inputs) if "video_grid_thw" in inputs else []
+        media_spans = {self.architecture.image_token_id: iter(images), self.architecture.video_token_id: iter(videos)}
+        spans = []
+        start = 0
+        ids = inputs["input_ids"][0].tolist()
+        for placeholder, run in groupby(ids, lambda token: token if token in media_spans else None):
+            if placeholder is None:
+                span = torch.arange(len(list(run))).expand(3, -1)
+            else:
+                span = next(media_spans[placeholder])
             spans.append(span + start)
             start += int(span.max()) + 1
         return torch.cat(spans, dim=1)
 
     def video_positions(self, inputs: dict[str, Tensor]) -> list[Tensor]:
-        """For each run of video placeholders."""
+        """Returns the positions of each run of video placeholders, counted from its start."""
         return [self.grid_positions(grid, 1) for grid in inputs["video_grid_thw"]]
 
     def grid_positions(self, grid: Tensor, time_step: Tensor | int) -> Tensor:
@@ -137,31 +143,34 @@ class Qwen2VL(SharingFamily):
             "pixel_values_videos": Normalisation.of(self.processor.video_processor, channels),
         }
 
-    def features(self, model: Any, prompts: Sequence[EncodedPrompt]) -> list[Tensor]:
+    def features(self, model: Any, segments: Sequence[Segment]) -> list[Tensor]:
         encoder = model.model.visual
         placeholder_of = {
             "pixel_values": self.architecture.image_token_id,
             "pixel_values_videos": self.architecture.video_token_id,
         }
         pixels = []
-        orders = []  # the encoder gets a prompt's images and then its videos, but the text may mix them
-        for prompt in prompts:
-            names = [name for name in placeholder_of if name in prompt.inputs]
-            pixels += [prompt.input_for(name, model.device, model.dtype) for name in names]
-            places = torch.cat([(prompt.ids == placeholder_of[name]).nonzero().squeeze(1) for name in names])
+        grids = []
+        orders = []  # the encoder gets a segment's images and then its videos, but the text may mix them
+        for segment in segments:
+            assert segment.media
+            names = [name for name in placeholder_of if name in segment.media.inputs]
+            pixels += [segment.media.input_for(name, model.device, model.dtype) for name in names]
+            grids += _grids(segment.media)
+            ids = torch.tensor(segment.ids)
+            places = torch.cat([(ids == placeholder_of[name]).nonzero().squeeze(1) for name in names])
             orders.append(upload(places.argsort(), model.device))
-        grids = [grid for prompt in prompts for grid in _grids(prompt)]
         arguments = self.encoder_arguments(encoder, grids, model.device)
-        rows = self.tower_rows(encoder(torch.cat(pixels), grid_thw=torch.tensor(grids), **arguments))
-        by_prompt = rows.split([len(order) for order in orders])
-        return [own.index_select(0, order) for own, order in zip(by_prompt, orders, strict=True)]
+        rows = self.feature_rows(encoder(torch.cat(pixels), grid_thw=torch.tensor(grids), **arguments))
+        by_segment = rows.split([len(order) for order in orders])
+        return [features.index_select(0, order) for features, order in zip(by_segment, orders, strict=True)]
 
     def encoder_arguments(self, encoder: Any, grids: Sequence[Grid], device: torch.device) -> dict[str, Any]:
         return frame_arguments(encoder.config, grids, device)
 
-    def encoder_flops(self, model: Any, prompt: EncodedPrompt) -> float:
+    def encoder_flops(self, model: Any, media: Media) -> float:
         encoder = model.model.visual
-        grids = _grids(prompt)
+        grids = _grids(media)
         per_patch = flops_per_row(encoder.patch_embed) + flops_per_row(encoder.blocks)
         per_token = flops_per_row(encoder) - per_patch  # the mergers'
         linear: float = sum(frame_lengths(grids)) * (per_patch + per_token / encoder.spatial_merge_size**2)
@@ -173,18 +182,18 @@ class Qwen2VL(SharingFamily):
         depth: int = self.architecture.vision_config.depth
         return depth * sum(length**2 for length in frame_lengths(grids))
 
-    def tower_rows(self, output: Any) -> Tensor:
+    def feature_rows(self, output: Any) -> Tensor:
         rows: Tensor = output.pooler_output
         return rows
 
 
-def _grids(prompt: EncodedPrompt) -> list[Grid]:
-    names = [name for name in ("image_grid_thw", "video_grid_thw") if name in prompt.inputs]
-    return [(steps, rows, columns) for name in names for steps, rows, columns in prompt.inputs[name].tolist()]
+def _grids(media: Media) -> list[Grid]:
+    names = [name for name in ("image_grid_thw", "video_grid_thw") if name in media.inputs]
+    return [(steps, rows, columns) for name in names for steps, rows, columns in media.inputs[name].tolist()]
 
 
 def tiny_processor(processor_class: Any, **parts: Any) -> Any:
-    """With Qwen2-VL's and Qwen2.5-VL's published settings, unless `parts` has others."""
+    """Returns a processor with Qwen2-VL's and Qwen2.5-VL's published settings, unless `parts` has others."""
     tokenizer = tiny_tokenizer(transformers.Qwen2Tokenizer, CONTROL_TOKENS, eos_token="<|im_end|>")
     size = {"shortest_edge": 3136, "longest_edge": 12845056}
     defaults = {
@@ -195,12 +204,12 @@ def tiny_processor(processor_class: Any, **parts: Any) -> Any:
     return processor_class(**{"tokenizer": tokenizer} | defaults | parts)
 
 
-def tiny_settings(processor: Any, tower: dict[str, Any], **text: Any) -> dict[str, Any]:
+def tiny_settings(processor: Any, encoder: dict[str, Any], **text: Any) -> dict[str, Any]:
     token = processor.tokenizer.convert_tokens_to_ids
     rope = {"rope_type": "default", "rope_theta": 10000.0, "mrope_section": [6, 5, 5]}
     return {
         "text_config": tiny_text_config(processor.tokenizer) | {"rope_parameters": rope} | text,
-        "vision_config": {"depth": 2, "num_heads": 2, "initializer_range": INITIALIZER_RANGE} | tower,
+        "vision_config": {"depth": 2, "num_heads": 2, "initializer_range": INITIALIZER_RANGE} | encoder,
         "image_token_id": token("<|image_pad|>"),
         "video_token_id": token("<|video_pad|>"),
         "vision_start_token_id": token("<|vision_start|>"),

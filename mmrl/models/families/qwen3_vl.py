@@ -1,4 +1,4 @@
-"""Qwen3-VL: frame times written as text, and tower features that also enter the first decoder layers (DeepStack)."""
+"""Qwen3-VL: frame times written as text, and vision features that also enter the first decoder layers (DeepStack)."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,10 +8,11 @@ import torch
 import transformers
 from torch import Tensor
 
+from mmrl.core.segment import EncodedPrompt
 from mmrl.models.families.qwen2_vl import TURNS, Qwen2VL, tiny_processor, tiny_settings
 from mmrl.models.families.qwen_layout import Grid, interpolation_arguments
 from mmrl.models.families.tiny import HIDDEN_SIZE
-from mmrl.models.family import EncodedPrompt, EngineInputs
+from mmrl.models.family import EngineInputs
 
 _VIDEO = "<|video_pad|>"
 _SEPARATOR = "<|vision_pad|>"  # no prompt holds this token
@@ -31,14 +32,14 @@ class Qwen3VL(Qwen2VL):
             video_processor=transformers.Qwen3VLVideoProcessor(**pixels),
             chat_template=TURNS,
         )
-        tower = {
+        encoder = {
             "hidden_size": 64,
             "intermediate_size": 128,
             "out_hidden_size": HIDDEN_SIZE,
             "num_position_embeddings": 64,
             "deepstack_visual_indexes": [0, 1],
         }
-        settings = tiny_settings(processor, tower, head_dim=32, num_hidden_layers=3)
+        settings = tiny_settings(processor, encoder, head_dim=32, num_hidden_layers=3)
         settings["text_config"]["rope_parameters"]["mrope_interleaved"] = True  # vLLM needs to be told
         return transformers.Qwen3VLConfig(**settings), processor
 
@@ -60,9 +61,11 @@ class Qwen3VL(Qwen2VL):
         return self.limits.video.max_frames
 
     def video_positions(self, inputs: dict[str, Tensor]) -> list[Tensor]:
-        return [pair - pair[:, :1] for video in super().video_positions(inputs) for pair in _by_time(video)]
+        """Each pair of frames is a run of its own, with a timestamp before it."""
+        pairs = [pair for video in super().video_positions(inputs) for pair in _by_time(video)]
+        return [pair - pair[:, :1] for pair in pairs]
 
-    def tower_rows(self, output: Any) -> Tensor:
+    def feature_rows(self, output: Any) -> Tensor:
         return torch.cat([output.pooler_output, *output.deepstack_features], dim=1)
 
     def encoder_arguments(self, encoder: Any, grids: Sequence[Grid], device: torch.device) -> dict[str, Any]:
@@ -70,7 +73,7 @@ class Qwen3VL(Qwen2VL):
 
 
 def _bare(text: str) -> str:
-    """Each pair of frames gets its own delimiters, and vLLM and older processors would keep the template's too."""
+    """Removes the template's delimiters around a video, which vLLM would keep beside each pair of frames' own."""
     return text.replace(f"<|vision_start|>{_VIDEO}<|vision_end|>", _VIDEO)
 
 

@@ -19,9 +19,10 @@ from transformers.models.smolvlm import video_processing_smolvlm as wording
 from mmrl.core.errors import UserError
 from mmrl.core.pixels import Normalisation
 from mmrl.core.sample import IMAGE_MARKER, VIDEO_MARKER, Message
+from mmrl.core.segment import EncodedPrompt, Media, Segment
 from mmrl.core.video import Clip, ResizedMedia
 from mmrl.models.families.tiny import INITIALIZER_RANGE, tiny_text_config, tiny_tokenizer
-from mmrl.models.family import MARKERS, EncodedPrompt, EngineInputs, SharingFamily, Size
+from mmrl.models.family import MARKERS, EngineInputs, SharingFamily, Size
 from mmrl.models.flops import flops_per_row
 
 _TILE_NAMES = [f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)]
@@ -84,9 +85,10 @@ class SmolVLM(SharingFamily):
         return text, inputs, pictures
 
     def engine_inputs(self, prompt: EncodedPrompt) -> EngineInputs:
-        sides = {max(picture.size) for picture in prompt.pictures}
-        if prompt.videos:
+        sides = {max(picture.size) for picture in prompt.media.pictures} if prompt.media else set()
+        if prompt.media and prompt.media.videos:
             self._require_native_tiles("model.video.max_pixels", self.limits.video.max_pixels)
+            prompt = replace(prompt, media=replace(prompt.media, videos=[]))  # the text shows its frames as images
         if len(sides) > 1:
             raise UserError(
                 "vLLM cuts all of a prompt's pictures to one SmolVLM grid; set model.max_pixels to "
@@ -94,16 +96,19 @@ class SmolVLM(SharingFamily):
             )
         # Its count of tiles assumes that pictures are resized, so it is given the size that they have.
         options = {"do_resize": False, "do_image_splitting": True, "size": {"longest_edge": max(sides, default=0)}}
-        return replace(super().engine_inputs(replace(prompt, videos=[])), processor_options=options)
+        return replace(super().engine_inputs(prompt), processor_options=options)
 
     def check_for_vllm(self) -> None:
         self._require_native_tiles("model.max_pixels", self.limits.max_pixels)
 
     def limited_processor(self) -> Any:
-        processor, tile = super().limited_processor(), self._tile(self.limits.max_pixels)
-        longest, pixels = max(self._tiled((1 << 16, 1 << 16), tile)), processor.image_processor
+        processor = super().limited_processor()
+        tile = self._tile(self.limits.max_pixels)
+        longest = max(self._tiled((1 << 16, 1 << 16), tile))
         processor.image_seq_len = (tile // self._token_side) ** 2
-        pixels.max_image_size, pixels.size = {"longest_edge": tile}, type(pixels.size)(longest_edge=longest)
+        pixels = processor.image_processor
+        pixels.max_image_size = {"longest_edge": tile}
+        pixels.size = type(pixels.size)(longest_edge=longest)
         pixels.do_resize = pixels.do_image_splitting = longest > tile
         return processor
 
@@ -120,6 +125,7 @@ class SmolVLM(SharingFamily):
         return int(self.architecture.vision_config.patch_size * self.architecture.scale_factor)
 
     def _tile(self, max_pixels: int) -> int:
+        """Returns the side of the largest tile within `max_pixels`, which is a whole number of tokens."""
         return min(self._native, max(1, math.isqrt(max_pixels) // self._token_side) * self._token_side)
 
     def _prompt_tile(self, images: Sequence[Image.Image], clips: Sequence[Clip]) -> int:
@@ -132,7 +138,7 @@ class SmolVLM(SharingFamily):
         return self._tile(min(budgets, default=0))
 
     def _tiled(self, size: Size, tile: int) -> Size:
-        """The finest grid that the image has detail for and that fits `max_pixels`, its overview tile counted."""
+        """Returns the size of the finest grid that the image has detail for, within `max_pixels` with its overview."""
         finest = min(math.ceil(max(size) / tile), _MOST_NATIVE_TILES * self._native // tile, 6)
         for along in range(finest, 1, -1):
             columns, rows = (math.ceil(along * side / max(size)) for side in size)
@@ -140,23 +146,26 @@ class SmolVLM(SharingFamily):
                 return columns * tile, rows * tile
         return tile, tile
 
-    def features(self, model: Any, prompts: Sequence[EncodedPrompt]) -> list[Tensor]:
-        tiles = [prompt.input_for("pixel_values", model.device, model.dtype)[0] for prompt in prompts]
+    def features(self, model: Any, segments: Sequence[Segment]) -> list[Tensor]:
+        tiles = []  # for each segment, `[tiles, 3, side, side]`
+        for segment in segments:
+            assert segment.media
+            tiles.append(segment.media.input_for("pixel_values", model.device, model.dtype)[0])
         features: dict[int, Tensor] = {}
-        for side in sorted({own.shape[-1] for own in tiles}):
-            numbers = [number for number, own in enumerate(tiles) if own.shape[-1] == side]
+        for side in sorted({pixels.shape[-1] for pixels in tiles}):  # only tiles of one size can share a batch
+            numbers = [number for number, pixels in enumerate(tiles) if pixels.shape[-1] == side]
             batch = torch.cat([tiles[number] for number in numbers])
             patches = side // self.architecture.vision_config.patch_size
             # Left to itself, the encoder would make this mask on the host and wait for its copy.
             mask = batch.new_ones(len(batch), patches, patches, dtype=torch.bool)
             encoded = model.model.vision_model(pixel_values=batch, patch_attention_mask=mask).last_hidden_state
-            by_prompt = model.model.connector(encoded).split([len(tiles[number]) for number in numbers])
-            features |= {number: own.flatten(0, 1) for number, own in zip(numbers, by_prompt, strict=True)}
-        return [features[number] for number in range(len(prompts))]
+            by_segment = model.model.connector(encoded).split([len(tiles[number]) for number in numbers])
+            features |= {number: rows.flatten(0, 1) for number, rows in zip(numbers, by_segment, strict=True)}
+        return [features[number] for number in range(len(segments))]
 
-    def encoder_flops(self, model: Any, prompt: EncodedPrompt) -> float:
+    def encoder_flops(self, model: Any, media: Media) -> float:
         vision = self.architecture.vision_config
-        _, tiles, _, side, _ = prompt.inputs["pixel_values"].shape
+        _, tiles, _, side, _ = media.inputs["pixel_values"].shape
         patches = (side // vision.patch_size) ** 2
         linear = flops_per_row(model.model.vision_model)
         linear += flops_per_row(model.model.connector) / self.architecture.scale_factor**2
@@ -199,9 +208,8 @@ def _captions(clip: Clip) -> str:
     duration = timedelta(seconds=int(clip.duration))
     text = wording.DEFAULT_VIDEO_INTRO.format(frame_count=num2words(len(clip.frames)), video_duration=duration)
     for time in clip.times:
-        text += (
-            wording.FRAME_TIMESTAMP_MESSAGE.format(timestamp=f"{time // 60:02.0f}:{int(time % 60):02}") + IMAGE_MARKER
-        )
+        timestamp = f"{time // 60:02.0f}:{int(time % 60):02}"
+        text += wording.FRAME_TIMESTAMP_MESSAGE.format(timestamp=timestamp) + IMAGE_MARKER
     return str(text + wording.DEFAULT_MEDIA_OUTTRO)
 
 
@@ -209,10 +217,10 @@ def _tiny(config_class: Any, processor_class: Any, **parts: Any) -> tuple[Any, A
     roles: dict[str, Any] = {"bos_token": "<|im_start|>", "eos_token": "<end_of_utterance>", "pad_token": "<|im_end|>"}
     tokenizer = tiny_tokenizer(transformers.GPT2Tokenizer, _CONTROL_TOKENS, **roles)
     processor = processor_class(tokenizer=tokenizer, image_seq_len=64, chat_template=_CHAT_TEMPLATE, **parts)
-    tower = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
+    encoder = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
     architecture = config_class(
         text_config=tiny_text_config(tokenizer) | {"model_type": "llama"},
-        vision_config=tower | {"image_size": 512, "patch_size": 16, "initializer_range": INITIALIZER_RANGE},
+        vision_config=encoder | {"image_size": 512, "patch_size": 16, "initializer_range": INITIALIZER_RANGE},
         scale_factor=4,
         image_token_id=tokenizer.convert_tokens_to_ids("<image>"),
         pad_token_id=tokenizer.pad_token_id,

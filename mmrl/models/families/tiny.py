@@ -11,7 +11,7 @@ HIDDEN_SIZE = 128
 
 
 def tiny_tokenizer(tokenizer_class: Any, control_tokens: Sequence[str], numbers: int = 256, **roles: Any) -> Any:
-    """Bytes, and the numbers " 0" to " 255", with which a random model sometimes writes a count or a box."""
+    """Returns a tokenizer of bytes and of " 0" to " 255", so that a random model sometimes writes a count or a box."""
     pieces = [*sorted(pre_tokenizers.ByteLevel.alphabet()), *(f"\u0120{number}" for number in range(numbers))]
     vocabulary = {piece: number for number, piece in enumerate([*pieces, *control_tokens])}
     tokenizer = tokenizer_class(vocab=vocabulary, merges=[], **roles)

@@ -1,0 +1,123 @@
+"""The hooks through which an optional method changes a step, and what those hooks are given."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Protocol
+
+from mmrl.config.schema import Config
+from mmrl.core.group import Group
+from mmrl.core.segment import Segment
+from mmrl.core.stopwatch import Stopwatch
+from mmrl.core.task import Task
+from mmrl.core.trajectory import Origin, PreparedPrompt, RolloutGroup, SampleIndex
+from mmrl.distributed.cluster import Cluster
+from mmrl.models.family import Family
+from mmrl.scoring.scorer import Scorer
+
+
+@dataclass
+class RolloutBatch:
+    """What one step has collected so far.
+
+    Tokens stay on the rank that sampled them, in `train_groups`. Every rank has all ranks' scores, in `groups`. The two
+    share their `Completion` objects, so a reward or an advantage that is set in one shows in the other.
+    """
+
+    step: int  # counted from 1 within the stage
+    prompts_wanted: int  # for the next round of sampling, over all ranks; 0 once the batch is complete
+    rounds: int = 0  # of sampling so far
+    train_groups: list[RolloutGroup] = field(default_factory=list)  # what this rank hands to the learner
+    groups: dict[int, Group] = field(default_factory=dict)  # by `RolloutGroup.key`, in that order
+    dropped: set[int] = field(default_factory=set)  # the keys of the groups that are logged but not trained on
+    metrics: dict[str, float] = field(default_factory=dict)
+    clock: Stopwatch = field(default_factory=Stopwatch)
+
+    @property
+    def kept_groups(self) -> list[Group]:
+        return [group for key, group in self.groups.items() if key not in self.dropped]
+
+    @property
+    def dropped_groups(self) -> list[Group]:
+        return [group for key, group in self.groups.items() if key in self.dropped]
+
+    def add_round(self, local: Sequence[RolloutGroup], all_groups: Mapping[int, Group]) -> None:
+        """Adds a round's scored groups. That completes the batch, unless a method then asks for more prompts."""
+        self.train_groups += local
+        self.groups |= all_groups
+        self.rounds += 1
+        self.prompts_wanted = 0
+
+    def drop(self, key: int) -> None:
+        """Keeps a group out of the advantages and the loss. All ranks must drop the same groups."""
+        self.dropped.add(key)
+        self.train_groups = [group for group in self.train_groups if group.key != key]
+
+
+class ActorLike(Protocol):
+    """The part of `mmrl.rollout.actor.Actor` that methods use. All ranks must call `generate` and `score` together."""
+
+    family: Family
+    cluster: Cluster
+    scorer: Scorer
+
+    @property
+    def tasks(self) -> Mapping[str, Task]: ...
+
+    def generate(
+        self, prompts: Sequence[PreparedPrompt], group_size: int, temperature: float, purpose: str
+    ) -> list[RolloutGroup]: ...
+
+    def score(self, groups: Sequence[RolloutGroup]) -> None: ...
+
+    def make_group(self, prompt: PreparedPrompt, turns: Sequence[Segment], origin: Origin) -> RolloutGroup: ...
+
+
+class LoaderLike(Protocol):
+    """The part of `mmrl.rollout.loader.PromptLoader` that methods use."""
+
+    def prepare_again(self, index: SampleIndex) -> PreparedPrompt: ...
+
+
+@dataclass(frozen=True)
+class Engine:
+    """What a method may use to sample, score and prepare prompts of its own."""
+
+    actor: ActorLike
+    loader: LoaderLike
+
+
+class Method:
+    """An optional part of the algorithm. It overrides the hooks that it needs, which a step calls in this order.
+
+    Every rank calls every hook, even with no groups of its own, so a hook may talk to the other ranks.
+    """
+
+    state_key: ClassVar[str | None] = None  # where a checkpoint keeps `state()`, if the method has one
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+
+    def is_on(self) -> bool:
+        """Tells whether the config asks for this method."""
+        raise NotImplementedError
+
+    def prepare(self, prompt: PreparedPrompt, task: Task, family: Family) -> None:
+        """Adds to a training prompt, on the one rank that holds it. A UserError makes its row a bad row."""
+
+    def after_scoring(self, groups: Sequence[RolloutGroup], batch: RolloutBatch, engine: Engine) -> None:
+        """Gets this rank's groups of one round after the verifiers, and may change their trajectories and scores."""
+
+    def after_round(self, groups: Mapping[int, Group], batch: RolloutBatch) -> None:
+        """Gets all ranks' groups of one round. It may drop some, and set `batch.prompts_wanted` to ask for more."""
+
+    def before_advantages(self, batch: RolloutBatch) -> None:
+        """May change the rewards of the complete batch."""
+
+    def after_advantages(self, batch: RolloutBatch, engine: Engine) -> None:
+        """May change the advantages, the loss masks, and which groups this rank trains on."""
+
+    def state(self) -> Any:
+        """Returns what the method carries to the next step, as a value that pydantic can write and nothing changes."""
+
+    def restore(self, state: Any) -> None:
+        """Takes back what `state` returned, or its JSON form, when a step is dropped or a run resumes."""

@@ -1,0 +1,43 @@
+"""The supervised cold start (`algorithm.name: sft`) gives every prompt a completion to imitate.
+
+`SupervisedCollector` then hands that completion to the learner in place of a sampled group.
+"""
+
+from random import Random
+
+from mmrl.algorithms.demonstration import EMPTY_THOUGHT, encode_demonstration, target_completion, with_thought
+from mmrl.algorithms.method import Method
+from mmrl.core.errors import UserError
+from mmrl.core.group import Context
+from mmrl.core.sample import Sample
+from mmrl.core.task import Task
+from mmrl.core.trajectory import PreparedPrompt
+from mmrl.models.family import Family
+
+
+class ColdStart(Method):
+    def is_on(self) -> bool:
+        return self.config.algorithm.supervised
+
+    def prepare(self, prompt: PreparedPrompt, task: Task, family: Family) -> None:
+        dropout = self.config.algorithm.thought_dropout
+        text = demonstration(task, prompt.sample, prompt.context, prompt.segment.think_opened, dropout, prompt.rng)
+        prompt.demonstration = encode_demonstration(text, prompt.segment, family)
+
+
+def demonstration(
+    task: Task, sample: Sample, context: Context, think_opened: bool, thought_dropout: float, rng: Random
+) -> str:
+    """Returns the row's own completion, fitted to the prompt's think block, or else the task's target."""
+    if sample.completion is None:
+        return target_completion(task, sample, context, think_opened)
+    if not sample.completion.strip():
+        raise UserError("`completion` is empty; write one, or remove it to use the task's target")
+    thought, closing_tag, answer = sample.completion.partition("</think>")
+    if not closing_tag:
+        if "<think>" in thought:
+            raise UserError("`completion` leaves its <think> open; close it, and give the answer after it")
+        return with_thought(None, sample.completion, think_opened)
+    if rng.random() < thought_dropout:
+        return with_thought(EMPTY_THOUGHT, answer, think_opened)
+    return with_thought(thought.lstrip().removeprefix("<think>"), answer, think_opened)

@@ -1,0 +1,18 @@
+"""Overlong filtering (`algorithm.mask_truncated`, from DAPO) takes completions that were cut off out of the loss.
+
+Their rewards still count in their group's baseline.
+"""
+
+from mmrl.algorithms.method import Engine, Method, RolloutBatch
+
+
+class MaskTruncated(Method):
+    def is_on(self) -> bool:
+        return self.config.algorithm.mask_truncated
+
+    def after_advantages(self, batch: RolloutBatch, engine: Engine) -> None:
+        for group in batch.train_groups:
+            for trajectory in group.trajectories:
+                if trajectory.segments[-1].truncated:
+                    for segment in trajectory.segments:
+                        segment.loss_mask = (False,) * len(segment)

@@ -1,0 +1,64 @@
+"""T-GRPO (`algorithm.temporal`, from Video-R1) pays for answers that depend on the order of a video's frames.
+
+Each video prompt is also sampled with its frames shuffled. Right answers earn a bonus, unless the model does clearly
+better on the shuffled frames.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from random import Random
+
+from mmrl.algorithms.advantages import centred
+from mmrl.algorithms.method import Engine, Method, RolloutBatch
+from mmrl.core.group import Group, is_right, mean_accuracy
+from mmrl.core.trajectory import PreparedPrompt, RolloutGroup
+from mmrl.core.video import Clip
+from mmrl.models.family import Family
+
+_BONUS = "temporal_bonus"  # the name under which a completion's `parts` hold it
+
+
+class TemporalContrast(Method):
+    def is_on(self) -> bool:
+        return self.config.algorithm.temporal is not None
+
+    def after_scoring(self, groups: Sequence[RolloutGroup], batch: RolloutBatch, engine: Engine) -> None:
+        actor = engine.actor
+        rollout = self.config.rollout
+        with_video = [group for group in groups if group.prompt.verifiable and group.prompt.resized_media.clips]
+        with batch.clock("data"):
+            prompts = [_with_shuffled_frames(group.prompt, actor.family) for group in with_video]
+        with batch.clock("rollout"):
+            contrasts = actor.generate(prompts, rollout.group_size // 2, rollout.temperature, purpose="shuffled")
+            actor.score(contrasts)
+        for group, contrast in zip(with_video, contrasts, strict=True):
+            self._record_bonus(group.without_tokens(), mean_accuracy(contrast.without_tokens()))
+
+    def after_advantages(self, batch: RolloutBatch, engine: Engine) -> None:
+        # The bonus goes to every right answer alike, so scaling would cancel it if it were part of the reward.
+        for group in batch.kept_groups:
+            bonuses = centred([completion.parts.get(_BONUS, 0.0) for completion in group.completions])
+            for completion, bonus in zip(group.completions, bonuses, strict=True):
+                completion.advantage += bonus
+
+    def _record_bonus(self, group: Group, shuffled_accuracy: float) -> None:
+        settings = self.config.algorithm.temporal
+        assert settings
+        order_helps = mean_accuracy(group) >= settings.margin * shuffled_accuracy
+        for completion in group.completions:
+            completion.parts[_BONUS] = settings.bonus if order_helps and is_right(completion, group) else 0.0
+            completion.parts["shuffled_accuracy"] = shuffled_accuracy
+
+
+def _with_shuffled_frames(prompt: PreparedPrompt, family: Family) -> PreparedPrompt:
+    clips = [_shuffled(clip, prompt.rng) for clip in prompt.resized_media.clips]
+    media = replace(prompt.resized_media, clips=clips)
+    return replace(prompt, resized_media=media, segment=family.encode_resized(prompt.messages, media))
+
+
+def _shuffled(clip: Clip, rng: Random) -> Clip:
+    """Returns the clip with its frames in any order but their own."""
+    order = list(range(len(clip.frames)))
+    while len(order) > 1 and order == sorted(order):
+        rng.shuffle(order)
+    return replace(clip, frames=[clip.frames[number] for number in order])

@@ -1,0 +1,64 @@
+"""The records that carry a group from sampling to the loss: prepared prompt, trajectory and rollout group."""
+
+from dataclasses import dataclass
+from random import Random
+from typing import Literal
+
+from mmrl.core.group import Completion, Context, Group
+from mmrl.core.sample import Message, Sample
+from mmrl.core.segment import EncodedPrompt, Segment
+from mmrl.core.video import ResizedMedia
+
+# A trajectory was sampled in this step, sampled in an earlier one, or given by the row or its task.
+Origin = Literal["fresh", "replayed", "given"]
+
+
+@dataclass(frozen=True)
+class SampleIndex:
+    """Says which row a prompt comes from. This is enough to prepare the same prompt again."""
+
+    key: int  # counts the prompts of a stage over all ranks, and seeds this one's randomness
+    source: int  # the source's place in `data.train`
+    index: int  # the row's place in the source
+    progress: float  # the share of the stage's steps that were done
+
+
+@dataclass(eq=False)
+class PreparedPrompt:
+    """A row after its task has prepared it and the processor has encoded it, which happens once for a whole group."""
+
+    index: SampleIndex
+    sample: Sample
+    context: Context
+    verifiable: bool  # false for a row that has no label and, under this algorithm, needs none
+    messages: list[Message]
+    resized_media: ResizedMedia
+    segment: EncodedPrompt  # the messages and the media, as the model reads them
+    rng: Random  # seeded by the run and `index.key`, so that it does not depend on the rank
+    demonstration: Segment | None = None  # a right completion, for the methods that show the model one
+
+
+@dataclass(eq=False)
+class Trajectory:
+    """One completion: its segments, the model's and the environment's in turn, together with its scores."""
+
+    segments: list[Segment]
+    completion: Completion  # the text, the reward and the advantage
+    origin: Origin = "fresh"
+
+
+@dataclass(eq=False)
+class RolloutGroup:
+    """One prompt and the trajectories that continue it."""
+
+    prompt: PreparedPrompt
+    trajectories: list[Trajectory]
+
+    @property
+    def key(self) -> int:
+        return self.prompt.index.key
+
+    def without_tokens(self) -> Group:
+        """Returns the group as tasks and callbacks see it. It shares its completions, so scores set there show here."""
+        completions = [trajectory.completion for trajectory in self.trajectories]
+        return Group(self.prompt.sample, self.prompt.context, completions, self.prompt.segment.text)

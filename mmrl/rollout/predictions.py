@@ -1,0 +1,66 @@
+"""Samples and scores every row of a source, as an evaluation does."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import islice
+
+from mmrl.core.errors import UserError
+from mmrl.core.group import Group
+from mmrl.data.bad_rows import BadRows
+from mmrl.data.source import Source
+from mmrl.rollout.actor import Actor
+from mmrl.rollout.loader import sweep
+
+_PROMPTS_AT_ONCE = 32  # bounds the decoded media in memory
+
+
+def predict(
+    actor: Actor,
+    sources: Sequence[Source],
+    bad_rows: BadRows,
+    after_batch: Callable[[int], None] = lambda _: None,
+    watch: Callable[[Source, Mapping[int, Group]], None] = lambda *_: None,
+    samples: int = 0,
+) -> list[Group]:
+    """Returns all ranks' groups, in the order of the rows.
+
+    `watch` gets each of this rank's batches while it still has the media that the model saw. `after_batch` then gets
+    the number of rows that all ranks have finished in that batch.
+    """
+    groups: list[Group] = []
+    for source in sources:
+        for batch in predictions(actor, source, bad_rows, samples):
+            watch(source, batch)
+            for row, group in batch.items():
+                # Decoded images would fill the memory, so the row's own paths or bytes take their place.
+                group.sample = replace(group.sample, images=source.sample(row).images)
+            gathered = actor.all_gather(batch, needs_media=lambda _: True)
+            groups += gathered.values()
+            after_batch(len(gathered))
+    return groups
+
+
+def predictions(actor: Actor, source: Source, bad_rows: BadRows, samples: int) -> Iterator[dict[int, Group]]:
+    """Yields this rank's usable rows in batches, by row number.
+
+    Each row has `samples` completions at the rollout's temperature, or one greedy completion if that is 0.
+    """
+    cluster = actor.cluster
+    temperature = actor.config.rollout.temperature if samples else 0.0
+    outcomes = sweep(source, range(cluster.rank, len(source), cluster.size), actor.family, actor.config)
+    # Every rank runs the same number of batches, even if its last one is empty.
+    for _ in range(0, len(source), _PROMPTS_AT_ONCE * cluster.size):
+        prompts = []
+        local_errors = {}
+        for row, outcome in islice(outcomes, _PROMPTS_AT_ONCE):
+            if isinstance(outcome, UserError):
+                local_errors[row] = outcome
+            else:
+                prompts.append(outcome)
+        errors = cluster.merge(local_errors)
+        with cluster.sync_errors():
+            for row, error in errors.items():
+                bad_rows.add(source, row, error, tried=row + 1)
+        groups = actor.generate(prompts, samples or 1, temperature, purpose=f"eval {source.name}")
+        actor.score(groups)
+        yield {group.key: group.without_tokens() for group in groups}

@@ -1,0 +1,134 @@
+"""Keeps the last finished step safe: it can be saved, gone back to after an error, and resumed from."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+from mmrl.config.schema import Config
+from mmrl.core.errors import Interrupted, UserError
+from mmrl.data.routing import Router
+from mmrl.distributed.cluster import Cluster, SyncedError
+from mmrl.learner.learner import Learner
+from mmrl.rollout.collector import CollectorState
+from mmrl.run.callbacks import Callbacks
+from mmrl.run.checkpoints import Checkpoint, State, reading
+from mmrl.run.stage import Stages
+from mmrl.run.store import RunStore
+
+
+@dataclass(frozen=True)
+class ResumePoint:
+    """The state after a finished step. With the weights and the optimiser, it is all that a run goes on from."""
+
+    step: int
+    collector: CollectorState
+    task_states: dict[str, Any]  # this rank's, by task
+    evaluated: bool = False  # true once the step's evaluation is in the logs
+
+
+class Recovery:
+    """Holds the resume point that matches the weights and the logs. Only that point is ever saved."""
+
+    def __init__(
+        self,
+        config: Config,
+        store: RunStore,
+        stages: Stages,
+        router: Router,
+        learner: Learner,
+        callbacks: Callbacks,
+        cluster: Cluster,
+    ) -> None:
+        """Starts from the store's checkpoint, if it has one."""
+        self._config = config
+        self._store = store
+        self._stages = stages
+        self._router = router
+        self._learner = learner
+        self._callbacks = callbacks
+        self._cluster = cluster
+        self._point: ResumePoint | None = self.capture(step=0)
+        if store.checkpoint:
+            self._resume(store.checkpoint)
+
+    def current_point(self) -> ResumePoint:
+        """Raises UserError if there is none, because something irreversible has failed."""
+        if self._point is None:
+            raise UserError(
+                f"an update of the weights or a write to {self._store.path} failed half-way; make a new Trainer, "
+                "which resumes from the last checkpoint"
+            )
+        return self._point
+
+    def capture(self, step: int) -> ResumePoint:
+        """Returns the present state of the collector and the tasks, which `commit` can make the resume point."""
+        return ResumePoint(step, self._stages.current.collector.state(), self._router.states())
+
+    def commit(self, point: ResumePoint) -> None:
+        self._point = point
+
+    @contextmanager
+    def irreversible(self) -> Iterator[None]:
+        """Wraps a change to the weights or the run folder. If that fails, no resume point matches them any more."""
+        try:
+            yield
+        except BaseException:
+            self._point = None
+            raise
+
+    @contextmanager
+    def saving_on_stop(self) -> Iterator[None]:
+        """On any error, goes back to the resume point. After a signal or a UserError, also saves that point."""
+        try:
+            yield
+        except BaseException as error:
+            if self._point:
+                self._stages.current.collector.restore(self._point.collector)
+                self._router.restore(self._point.task_states)
+                # Saving takes all ranks, so it needs an error that all of them have raised.
+                shared_error = SyncedError if self._cluster.size > 1 else UserError
+                if isinstance(error, Interrupted | shared_error):
+                    self.save()
+            raise
+
+    def save(self) -> None:
+        """Writes the resume point as a checkpoint, unless the last checkpoint already holds it."""
+        point = self.current_point()
+        if point.step > self._store.saved_step:
+            state = self._state_of(point)
+            with self.irreversible():
+                folder = self._store.save(state, self._learner.optimizer.tensors())
+            self._callbacks.call(lambda callback: callback.on_save(point.step, folder))
+        elif point.evaluated and self._store.checkpoint and not self._store.checkpoint.state.evaluated:
+            # The step was saved when its evaluation was interrupted, and that has been made up for since.
+            state = self._state_of(point)
+            with self.irreversible():
+                self._store.replace_state(state)
+
+    def begin_stage(self) -> None:
+        """Gives the resume point the state of the collector that has just begun."""
+        self._point = replace(self.current_point(), collector=self._stages.current.collector.state())
+
+    def _resume(self, checkpoint: Checkpoint) -> None:
+        state = checkpoint.state
+        stage = self._stages.current
+        task_states = state.tasks[self._cluster.rank % len(state.tasks)]
+        stage.bad_rows.earlier = {source: set(rows) for source, rows in zip(stage.sources, state.bad_rows, strict=True)}
+        with reading(checkpoint.folder):  # each method checks its own state
+            stage.collector.restore(state.collector)
+        self._router.restore(task_states)
+        self._point = ResumePoint(state.step, stage.collector.state(), task_states, bool(state.evaluated))
+
+    def _state_of(self, point: ResumePoint) -> State:
+        stage = self._stages.current
+        return State(
+            step=point.step,
+            config=self._config.model_dump(mode="json"),
+            dtype=str(stage.actor.policy.dtype).removeprefix("torch."),
+            rows=[len(source) for source in stage.sources],
+            bad_rows=[sorted(stage.bad_rows.met(source)) for source in stage.sources],
+            collector=point.collector,
+            tasks=self._cluster.all_gather(point.task_states),
+            evaluated=point.evaluated,
+        )
