@@ -72,24 +72,27 @@ class Trainer:
         """Runs the algorithm once: next prompts, generate, score, advantages, update."""
         collector = self._stages.current.collector
         learner = self._learner
-        batch = collector.new_batch(self.steps_done + 1 - self._stages.current.stage.start)
+        step = self.steps_done + 1
+        step_in_stage = step - self._stages.current.stage.start
+        batch = collector.new_batch(step_in_stage)
 
         # Nothing here changes the weights, so an error or a signal costs only this step.
         with self._signals.interruptible(), self._seeded("train"):
-            while batch.prompts_wanted:  # one round, unless a method asks for more
+            while batch.prompts_wanted:  # scoring one round completes the batch, unless a method asks for more
                 prompts = collector.next_prompts(batch)
                 groups = collector.generate(prompts, batch)
                 collector.score(groups, batch)
+                del prompts, groups  # or the media of a dropped group would stay in memory
             collector.assign_advantages(batch)
             self._signals.check()
             train_batch = learner.pack(batch.train_groups, batch.clock)
-            batch.metrics |= learner.forward_backward(train_batch, batch.clock)  # the loss is algorithms/losses.py
-            resume_point = self._recovery.capture(self.steps_done + 1)
+            metrics = learner.forward_backward(train_batch, batch.clock)  # the loss is in algorithms/losses.py
+            resume_point = self._recovery.capture(step)
 
         with self._recovery.irreversible():
-            batch.metrics |= learner.update(train_batch, batch.step, batch.clock)
-            self.steps_done += 1
-            self._record_step(batch, train_batch)
+            metrics |= learner.update(train_batch, step_in_stage, batch.clock)  # with any further passes
+            self.steps_done = step
+            self._record_step(batch, train_batch, metrics)
             self._recovery.commit(resume_point)
         return list(batch.groups.values())
 
@@ -177,16 +180,17 @@ class Trainer:
         if stage.start and stage.config.algorithm.kl_coef:
             self._actor.policy.load_reference(self._store.weights_at(stage.start))
 
-    def _record_step(self, batch: RolloutBatch, train_batch: TrainBatch) -> None:
+    def _record_step(self, batch: RolloutBatch, train_batch: TrainBatch, learner_metrics: dict[str, float]) -> None:
         stage = self._stages.current.stage
         groups = list(batch.groups.values())
         metrics: dict[str, float] = {"step": self.steps_done}
         if stage.name:
             metrics["stage"] = stage.number
         metrics |= training_metrics(groups)
+        metrics |= learner_metrics
         metrics |= batch.metrics
         metrics |= batch.clock.metrics()
-        metrics |= self._learner.speed_metrics(batch, train_batch)
+        metrics |= self._learner.speed_metrics(batch, train_batch, learner_metrics["tokens/computed"])
         self._store.record(metrics, groups, self._gallery.of_step(self.steps_done, groups))
 
     def _catch_up(self) -> None:
@@ -225,7 +229,8 @@ class Trainer:
                 self._recovery.commit(resume_point)
             self._progress.update({"step": step} | metrics)
             self._callbacks.call(lambda callback: callback.on_evaluation(step, metrics, groups))
-        if step in self._store.best_steps() or schedule.saves_after(self._stages.current.stage, step):
+        is_due = step in self._store.best_steps() or schedule.saves_after(self._stages.current.stage, step)
+        if is_due or step == self._store.saved_step:  # then its checkpoint learns that the evaluation is done
             self._recovery.save()
 
     def _evaluate(self) -> tuple[list[Group], dict[str, float]]:

@@ -3,9 +3,7 @@
 from mmrl.core.errors import UserError
 from mmrl.core.group import Context
 from mmrl.core.sample import Sample
-from mmrl.core.segment import EncodedPrompt, Segment
 from mmrl.core.task import Task
-from mmrl.models.family import Family
 
 EMPTY_THOUGHT = "\n\n"
 
@@ -28,14 +26,3 @@ def with_thought(thought: str | None, answer: str, think_opened: bool) -> str:
         thought = EMPTY_THOUGHT
     opening = "" if think_opened else "<think>"
     return f"{opening}{thought}</think>{answer}"
-
-
-def encode_demonstration(text: str, prompt: EncodedPrompt, family: Family) -> Segment:
-    """Returns the text as a turn of the model's. No sampler wrote it, so its log-probs are 0."""
-    ids = family.encode_reply(text)
-    length = len(prompt) + len(ids)
-    if length > family.context_length:
-        raise UserError(
-            f"prompt and completion have {length} tokens and the model takes {family.context_length}; shorten one"
-        )
-    return Segment.of_turn(ids, [0.0] * len(ids))

@@ -2,10 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from random import Random
 from typing import Any, ClassVar, Protocol
 
 from mmrl.config.schema import Config
-from mmrl.core.group import Group
+from mmrl.core.group import Context, Group
+from mmrl.core.sample import Sample
 from mmrl.core.segment import Segment
 from mmrl.core.stopwatch import Stopwatch
 from mmrl.core.task import Task
@@ -79,7 +81,7 @@ class LoaderLike(Protocol):
 
 
 @dataclass(frozen=True)
-class Engine:
+class Services:
     """What a method may use to sample, score and prepare prompts of its own."""
 
     actor: ActorLike
@@ -89,7 +91,7 @@ class Engine:
 class Method:
     """An optional part of the algorithm. It overrides the hooks that it needs, which a step calls in this order.
 
-    Every rank calls every hook, even with no groups of its own, so a hook may talk to the other ranks.
+    Every rank calls each hook that gets the batch, even with no groups of its own, so those may talk to other ranks.
     """
 
     state_key: ClassVar[str | None] = None  # where a checkpoint keeps `state()`, if the method has one
@@ -101,10 +103,16 @@ class Method:
         """Tells whether the config asks for this method."""
         raise NotImplementedError
 
-    def prepare(self, prompt: PreparedPrompt, task: Task, family: Family) -> None:
-        """Adds to a training prompt, on the one rank that holds it. A UserError makes its row a bad row."""
+    def demonstration(
+        self, task: Task, sample: Sample, context: Context, think_opened: bool, rng: Random
+    ) -> str | None:
+        """May return a right completion for a training prompt, which becomes `PreparedPrompt.demonstration`.
 
-    def after_scoring(self, groups: Sequence[RolloutGroup], batch: RolloutBatch, engine: Engine) -> None:
+        It runs straight after the task's own hooks for that row. A UserError makes the row a bad row.
+        """
+        return None
+
+    def after_scoring(self, groups: Sequence[RolloutGroup], batch: RolloutBatch, services: Services) -> None:
         """Gets this rank's groups of one round after the verifiers, and may change their trajectories and scores."""
 
     def after_round(self, groups: Mapping[int, Group], batch: RolloutBatch) -> None:
@@ -113,7 +121,7 @@ class Method:
     def before_advantages(self, batch: RolloutBatch) -> None:
         """May change the rewards of the complete batch."""
 
-    def after_advantages(self, batch: RolloutBatch, engine: Engine) -> None:
+    def after_advantages(self, batch: RolloutBatch, services: Services) -> None:
         """May change the advantages, the loss masks, and which groups this rank trains on."""
 
     def state(self) -> Any:

@@ -87,8 +87,7 @@ class EncodedPrompt(Segment):
 
     @property
     def think_opened(self) -> bool:
-        """Tells whether the chat template has already begun the reply's think block."""
-        return self.text.rstrip().endswith("<think>")
+        return opens_thinking(self.text)
 
     def inputs_for(self, device: torch.device, dtype: torch.dtype) -> dict[str, Tensor]:
         """Returns the keyword arguments with which the stock transformers model reads this prompt."""
@@ -96,3 +95,8 @@ class EncodedPrompt(Segment):
         if self.media:
             inputs |= {name: self.media.input_for(name, device, dtype) for name in self.media.inputs}
         return inputs
+
+
+def opens_thinking(chat_text: str) -> bool:
+    """Tells whether the chat template has already begun the reply's think block."""
+    return chat_text.rstrip().endswith("<think>")

@@ -58,7 +58,7 @@ class RolloutGroup:
     def key(self) -> int:
         return self.prompt.index.key
 
-    def without_tokens(self) -> Group:
-        """Returns the group as tasks and callbacks see it. It shares its completions, so scores set there show here."""
+    def view(self) -> Group:
+        """Returns the group without its tokens, as tasks see it. It is no copy: scores that are set there show here."""
         completions = [trajectory.completion for trajectory in self.trajectories]
         return Group(self.prompt.sample, self.prompt.context, completions, self.prompt.segment.text)

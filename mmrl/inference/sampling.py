@@ -30,7 +30,7 @@ class Sampling:
 
 
 class Sampler(ABC):
-    """Samples from the policy's current weights. All ranks call each method together, also those with no prompts."""
+    """Samples from the policy's current weights. All ranks make every call together, also those with no prompts."""
 
     name = "built-in"
     is_external = False  # true if it runs its own copy of the weights, on its own kernels

@@ -17,7 +17,7 @@ from mmrl.distributed.cluster import Cluster
 from mmrl.learner.lockstep import padded
 from mmrl.learner.objective import EntropyFilter, Objective
 from mmrl.learner.packing import PackedGroup, merge_copies, pack, token_count
-from mmrl.learner.passes import MicroBatch, forward_backward
+from mmrl.learner.passes import MicroBatch, run_micro_batches
 from mmrl.learner.train_batch import TrainBatch
 from mmrl.models.policy import Policy
 
@@ -34,7 +34,7 @@ class PassResult:
 
 
 class GradientPass:
-    """Each rank adds its share of the gradient of the whole step's loss. All ranks call each method together."""
+    """Each rank adds its share of the gradient of the whole step's loss. All ranks make every call together."""
 
     def __init__(self, policy: Policy, config: Config, cluster: Cluster, external_sampler: bool = False) -> None:
         self._policy = policy
@@ -89,7 +89,7 @@ class GradientPass:
             return PassResult({}, torch.empty(0))
         losses = self._objective.losses(train_batch, batches, entropy_filter)
         with torch.enable_grad():
-            outputs = forward_backward(self._policy, batches, losses)
+            outputs = run_micro_batches(self._policy, batches, losses)
         self._objective.keep_old_logprobs(train_batch, batches, outputs)
         names = []
         values = []

@@ -20,7 +20,7 @@ SavedTensors = Mapping[str, Tensor]
 
 
 class Learner:
-    """Trains the actor's policy in place. All ranks call each method together."""
+    """Trains the actor's policy in place. All ranks make every call together."""
 
     def __init__(self, actor: Actor, zero: int, saved: tuple[SavedTensors, SavedTensors] | None = None) -> None:
         """`zero` is the ZeRO stage, and `saved` holds a checkpoint's weights and its optimiser state."""
@@ -73,8 +73,8 @@ class Learner:
         metrics["skipped_update"] = float(not all(map(math.isfinite, norms)))
         return metrics
 
-    def speed_metrics(self, batch: RolloutBatch, train_batch: TrainBatch) -> dict[str, float]:
-        """Returns the tokens a second and the MFU of a finished step."""
+    def speed_metrics(self, batch: RolloutBatch, train_batch: TrainBatch, tokens: float) -> dict[str, float]:
+        """Returns the tokens a second and the MFU of a finished step, in which one pass computed `tokens`."""
         shapes = []
         for micro_batch in train_batch.micro_batches:
             for group in micro_batch:
@@ -82,7 +82,7 @@ class Learner:
                     shapes.append((group.prompt, [len(trajectory.ids) for trajectory in group.trajectories]))
         flops = sum(self._actor.cluster.all_gather(self._throughput.training_flops(shapes)))
         groups = list(batch.groups.values())
-        return self._throughput.metrics(groups, batch.metrics["tokens/computed"], flops, batch.clock.metrics())
+        return self._throughput.metrics(groups, tokens, flops, batch.clock.metrics())
 
     def summary(self) -> str:
         """Returns a sentence that says what is trained, on which devices and with which kernels."""

@@ -31,7 +31,7 @@ class MicroBatch:
         return [segment for group in self.groups for segment in group.media_segments]
 
 
-def forward_backward(policy: Policy, batches: Sequence[MicroBatch], losses: Sequence[TokenLoss]) -> list[HeadOutput]:
+def run_micro_batches(policy: Policy, batches: Sequence[MicroBatch], losses: Sequence[TokenLoss]) -> list[HeadOutput]:
     """Adds the gradient of each micro-batch's loss to the weights, unless gradients are off."""
     policy.cache_features([segment for batch in batches for segment in batch.media_segments])
     if policy.sharding.lockstep:
@@ -46,7 +46,7 @@ def forward_backward(policy: Policy, batches: Sequence[MicroBatch], losses: Sequ
 @torch.no_grad()
 def forward_only(policy: Policy, batches: Sequence[MicroBatch]) -> list[HeadOutput]:
     """Computes the log-probs and the entropies, and no gradient."""
-    return forward_backward(policy, batches, [lambda logprobs, _entropy, _rows: logprobs] * len(batches))
+    return run_micro_batches(policy, batches, [lambda logprobs, _entropy, _rows: logprobs] * len(batches))
 
 
 def _shared_pass(policy: Policy, batches: Sequence[MicroBatch], losses: Sequence[TokenLoss]) -> Iterator[HeadOutput]:

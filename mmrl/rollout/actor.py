@@ -94,7 +94,7 @@ class Actor:
         labelled = [group for group in groups if group.prompt.verifiable]
         think_opened = [group.prompt.segment.think_opened for group in labelled]
         with self.cluster.sync_errors():
-            self.scorer.score([group.without_tokens() for group in labelled], think_opened)
+            self.scorer.score([group.view() for group in labelled], think_opened)
 
     def all_gather(self, local: Mapping[int, Group], needs_media: Callable[[Group], bool]) -> dict[int, Group]:
         """Returns all ranks' groups, in the order of their keys. Only those that need it travel with their media."""

@@ -9,7 +9,7 @@ from dataclasses import replace
 from pydantic import BaseModel, ConfigDict, Field
 
 from mmrl.algorithms.advantages import assign_advantages
-from mmrl.algorithms.method import Engine, Method, RolloutBatch
+from mmrl.algorithms.method import Method, RolloutBatch, Services
 from mmrl.core.group import Group
 from mmrl.core.task import Task
 from mmrl.core.trajectory import RolloutGroup, SampleIndex
@@ -26,14 +26,17 @@ class CollectorState(BaseModel):
 
 
 class Collector:
-    """Fills a `RolloutBatch` for each step of one stage. All ranks call each method together."""
+    """Fills a `RolloutBatch` for each step of one stage. All ranks make every call together.
+
+    Two subclasses change where the groups come from: `SupervisedCollector` and `OverlappingCollector`.
+    """
 
     def __init__(self, actor: Actor, loader: PromptLoader, methods: Sequence[Method]) -> None:
         self._actor = actor
         self._loader = loader
         self._methods = methods
         self._config = actor.config
-        self._engine = Engine(actor, loader)
+        self._services = Services(actor, loader)
         self._loader_state = loader.state()  # after the last prompts that a step has used
         self._indices: dict[int, SampleIndex] = {}  # of this step's prompts on all ranks, by key
 
@@ -57,11 +60,14 @@ class Collector:
             return self._actor.generate(prompt_batch.prompts, settings.group_size, settings.temperature, "train")
 
     def score(self, groups: Sequence[RolloutGroup], batch: RolloutBatch) -> None:
-        """Gives every completion its reward, and adds the round's groups to the batch."""
+        """Gives every completion its reward, and adds the round's groups to the batch.
+
+        That completes the batch, unless a method then asks for more prompts. Methods may also sample for themselves.
+        """
         with batch.clock("reward"):
             self._actor.score(groups)
         for method in self._methods:
-            method.after_scoring(groups, batch, self._engine)
+            method.after_scoring(groups, batch, self._services)
         with batch.clock("reward"):
             all_groups = self._score_together(groups)
             batch.add_round(groups, all_groups)
@@ -69,7 +75,10 @@ class Collector:
                 method.after_round(all_groups, batch)
 
     def assign_advantages(self, batch: RolloutBatch) -> None:
-        """Gives every completion of the complete batch its advantage."""
+        """Ends the sampling, and gives every completion its advantage.
+
+        The methods may then change what is trained on, and the curriculum learns from the result.
+        """
         with batch.clock("rollout"):
             self._actor.sampler.free_memory()
         with batch.clock("reward"):
@@ -77,7 +86,7 @@ class Collector:
                 method.before_advantages(batch)
             assign_advantages(batch.kept_groups, self._config.algorithm)
         for method in self._methods:
-            method.after_advantages(batch, self._engine)
+            method.after_advantages(batch, self._services)
         self._loader.update_curriculum((self._indices[key].source, group) for key, group in batch.groups.items())
 
     def state(self) -> CollectorState:
@@ -96,6 +105,7 @@ class Collector:
                 method.restore(method_states[method.state_key])
 
     def _load(self, step: int, batch: RolloutBatch) -> PromptBatch:
+        """Loads the prompts that the batch wants. With overlap, `step` can be the one after the batch's."""
         progress = min(1.0, (step - 1) / self._config.train.steps)
         with batch.clock("data"):
             return self._loader.next_batch(batch.prompts_wanted, progress)
@@ -106,7 +116,7 @@ class Collector:
         Every rank runs `score_batch`, so that a task's state stays the same on all. The main rank's rewards count.
         """
         actor = self._actor
-        gathered = actor.all_gather({group.key: group.without_tokens() for group in groups}, self._has_score_batch)
+        gathered = actor.all_gather({group.key: group.view() for group in groups}, self._has_score_batch)
         with actor.cluster.sync_errors():
             compared = actor.scorer.compare(list(gathered.values()))
         final_completions = actor.cluster.broadcast([group.completions for group in compared])

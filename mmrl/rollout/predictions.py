@@ -1,11 +1,12 @@
 """Samples and scores every row of a source, as an evaluation does."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
 
 from mmrl.core.errors import UserError
 from mmrl.core.group import Group
+from mmrl.core.trajectory import PreparedPrompt
 from mmrl.data.bad_rows import BadRows
 from mmrl.data.source import Source
 from mmrl.rollout.actor import Actor
@@ -46,21 +47,32 @@ def predictions(actor: Actor, source: Source, bad_rows: BadRows, samples: int) -
     Each row has `samples` completions at the rollout's temperature, or one greedy completion if that is 0.
     """
     cluster = actor.cluster
-    temperature = actor.config.rollout.temperature if samples else 0.0
     outcomes = sweep(source, range(cluster.rank, len(source), cluster.size), actor.family, actor.config)
     # Every rank runs the same number of batches, even if its last one is empty.
     for _ in range(0, len(source), _PROMPTS_AT_ONCE * cluster.size):
-        prompts = []
-        local_errors = {}
-        for row, outcome in islice(outcomes, _PROMPTS_AT_ONCE):
-            if isinstance(outcome, UserError):
-                local_errors[row] = outcome
-            else:
-                prompts.append(outcome)
-        errors = cluster.merge(local_errors)
-        with cluster.sync_errors():
-            for row, error in errors.items():
-                bad_rows.add(source, row, error, tried=row + 1)
-        groups = actor.generate(prompts, samples or 1, temperature, purpose=f"eval {source.name}")
-        actor.score(groups)
-        yield {group.key: group.without_tokens() for group in groups}
+        yield _predict_batch(actor, source, bad_rows, samples, islice(outcomes, _PROMPTS_AT_ONCE))
+
+
+def _predict_batch(
+    actor: Actor,
+    source: Source,
+    bad_rows: BadRows,
+    samples: int,
+    rows: Iterable[tuple[int, PreparedPrompt | UserError]],
+) -> dict[int, Group]:
+    """Returns only the scores, so that the batch's pixels and features are freed before the next one loads."""
+    prompts = []
+    local_errors = {}
+    for row, outcome in rows:
+        if isinstance(outcome, UserError):
+            local_errors[row] = outcome
+        else:
+            prompts.append(outcome)
+    errors = actor.cluster.merge(local_errors)
+    with actor.cluster.sync_errors():
+        for row, error in errors.items():
+            bad_rows.add(source, row, error, tried=row + 1)
+    temperature = actor.config.rollout.temperature if samples else 0.0
+    groups = actor.generate(prompts, samples or 1, temperature, purpose=f"eval {source.name}")
+    actor.score(groups)
+    return {group.key: group.view() for group in groups}

@@ -12,7 +12,7 @@ from mmrl.config.schema import Config
 from mmrl.core.errors import UserError, located
 from mmrl.core.group import Context
 from mmrl.core.sample import Message, Sample
-from mmrl.core.segment import EncodedPrompt
+from mmrl.core.segment import EncodedPrompt, Segment, opens_thinking
 from mmrl.core.task import Task
 from mmrl.core.trajectory import PreparedPrompt, SampleIndex
 from mmrl.data.clips import read_clip
@@ -59,6 +59,7 @@ class PromptPreparer:
                 media = replace(resized, images=family.resize(sample.images, clips).images)
             else:
                 media = resized
+            demonstration = self._demonstration(problem.task, sample, context, messages, rng)
         encode = partial(family.encode_resized, messages, media)
         wait_for_segment = self._workers.submit(encode).result if self._workers else encode
 
@@ -67,11 +68,24 @@ class PromptPreparer:
                 segment = wait_for_segment()
                 self._check_length(segment)
                 prompt = PreparedPrompt(index, sample, context, problem.verifiable, messages, media, segment, rng)
-                for method in self._methods:
-                    method.prepare(prompt, problem.task, family)
+                if demonstration is not None:
+                    prompt.demonstration = _encode_demonstration(demonstration, segment, family)
             return prompt
 
         return finish
+
+    def _demonstration(
+        self, task: Task, sample: Sample, context: Context, messages: list[Message], rng: Random
+    ) -> str | None:
+        """Returns the first right completion that one of the algorithm's methods wants for this prompt."""
+        if not self._methods:
+            return None
+        think_opened = opens_thinking(self._family.chat_text(messages))
+        for method in self._methods:
+            text = method.demonstration(task, sample, context, think_opened, rng)
+            if text is not None:
+                return text
+        return None
 
     def _check_length(self, segment: EncodedPrompt) -> None:
         limit = prompt_limit(self._family, self._config)
@@ -134,6 +148,17 @@ def _messages(task: Task, sample: Sample, context: Context, verifiable: bool, rn
         if verifiable:
             raise
         raise UserError(f"task {sample.task} cannot write the prompt of a row without an `answer`: {error}") from None
+
+
+def _encode_demonstration(text: str, prompt: EncodedPrompt, family: Family) -> Segment:
+    """Returns the text as a turn of the model's. No sampler wrote it, so its log-probs are 0."""
+    ids = family.encode_reply(text)
+    length = len(prompt) + len(ids)
+    if length > family.context_length:
+        raise UserError(
+            f"prompt and completion have {length} tokens and the model takes {family.context_length}; shorten one"
+        )
+    return Segment.of_turn(ids, [0.0] * len(ids))
 
 
 def _were_touched(images: Sequence[Any], decoded_images: Sequence[Any]) -> bool:

@@ -27,7 +27,7 @@ class SupervisedCollector(Collector):
                     completion = group.trajectories[0].completion
                     completion.parsed = True
                     completion.reward = completion.accuracy = completion.format = 1.0
-            local = {group.key: group.without_tokens() for group in groups}
+            local = {group.key: group.view() for group in groups}
             batch.add_round(groups, self._actor.all_gather(local, needs_media=lambda _: False))
 
     def assign_advantages(self, batch: RolloutBatch) -> None:

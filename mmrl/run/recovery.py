@@ -112,22 +112,22 @@ class Recovery:
 
     def _resume(self, checkpoint: Checkpoint) -> None:
         state = checkpoint.state
-        stage = self._stages.current
+        run = self._stages.current
         task_states = state.tasks[self._cluster.rank % len(state.tasks)]
-        stage.bad_rows.earlier = {source: set(rows) for source, rows in zip(stage.sources, state.bad_rows, strict=True)}
+        run.bad_rows.earlier = {source: set(rows) for source, rows in zip(run.sources, state.bad_rows, strict=True)}
         with reading(checkpoint.folder):  # each method checks its own state
-            stage.collector.restore(state.collector)
+            run.collector.restore(state.collector)
         self._router.restore(task_states)
-        self._point = ResumePoint(state.step, stage.collector.state(), task_states, bool(state.evaluated))
+        self._point = ResumePoint(state.step, run.collector.state(), task_states, bool(state.evaluated))
 
     def _state_of(self, point: ResumePoint) -> State:
-        stage = self._stages.current
+        run = self._stages.current
         return State(
             step=point.step,
             config=self._config.model_dump(mode="json"),
-            dtype=str(stage.actor.policy.dtype).removeprefix("torch."),
-            rows=[len(source) for source in stage.sources],
-            bad_rows=[sorted(stage.bad_rows.met(source)) for source in stage.sources],
+            dtype=str(run.actor.policy.dtype).removeprefix("torch."),
+            rows=[len(source) for source in run.sources],
+            bad_rows=[sorted(run.bad_rows.met(source)) for source in run.sources],
             collector=point.collector,
             tasks=self._cluster.all_gather(point.task_states),
             evaluated=point.evaluated,

@@ -18,7 +18,7 @@ from mmrl.run.loggers import Loggers
 
 
 class RunStore:
-    """All ranks call each method together. The main rank holds the lock and writes the logs."""
+    """All ranks make every call together. The main rank holds the lock and writes the logs."""
 
     def __init__(self, config: Config, cluster: Cluster) -> None:
         """Locks the folder, and reads its last checkpoint and the metrics up to that. It changes nothing there."""

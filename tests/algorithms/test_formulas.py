@@ -151,9 +151,9 @@ def test_a_second_update_is_against_the_first_pass_even_if_memory_then_runs_out(
     def too_large(policy, batches, losses):
         if len(batches) < 4:
             raise torch.OutOfMemoryError
-        return passes.forward_backward(policy, batches, losses)
+        return passes.run_micro_batches(policy, batches, losses)
 
-    monkeypatch.setattr(gradient, "forward_backward", too_large)
+    monkeypatch.setattr(gradient, "run_micro_batches", too_large)
     found = engine.run(train_batch, policy.model.zero_grad).metrics
     assert found["clipped"] > 0 and found["loss"] == pytest.approx(loss, rel=1e-4)
     assert worst_error(gradients(policy.model), expected) < 1e-4

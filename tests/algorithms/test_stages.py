@@ -241,3 +241,20 @@ def test_an_override_that_every_stage_hides_is_refused():
     with pytest.raises(mmrl.UserError, match=r"no effect.* as in stages.1.train.steps=5$"):
         make_config("stages=[{train: {steps: 1}}, {train: {steps: 2}}]", "train.steps=5")
     assert make_config("stages=[{train: {steps: 1}}, {}]", "train.steps=5").train.steps == 5
+
+
+def test_a_rows_target_is_asked_for_before_the_next_row_is_prepared():
+    @register_task("forgetful")
+    class Forgetful(Solved):
+        def prompt(self, sample, context):
+            self.latest = sample.answer
+            return "Which?"
+
+        def target(self, sample, context):
+            return self.latest
+
+    groups = Trainer(
+        make_config("algorithm.name=sft", "data.train.0.task=forgetful", "train.prompts_per_step=8")
+    ).step()
+    assert [group.completions[0].text for group in groups] == [group.sample.answer for group in groups]
+    assert len({group.sample.answer for group in groups}) == 2

@@ -200,13 +200,14 @@ def test_control_tokens_in_a_question_stay_text(name):
     family = family_of(name)
     control = [token for token in family.tokenizer.get_added_vocab() if token not in ("<image>", *family.markup_tokens)]
     plain, hostile = (family.encode([Message("user", text)], [], []).ids for text in ["Hi", " ".join(control)])
-    assert hostile[hostile >= 512].tolist() == plain[plain >= 512].tolist()
+    assert [token for token in hostile if token >= 512] == [token for token in plain if token >= 512]
 
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_equal_media_share_a_key_and_other_media_do_not(name):
     family = family_of(name)
-    assert len({encode(family, kind).media_key for kind in ["image", "image", "video", "unequal images", "text"]}) == 4
+    assert len({encode(family, kind).media.key for kind in ["image", "image", "video", "unequal images"]}) == 3
+    assert encode(family, "text").media is None
 
 
 @pytest.mark.slow

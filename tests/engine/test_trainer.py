@@ -311,21 +311,23 @@ def test_an_interrupted_evaluation_does_not_cost_the_checkpoint(monkeypatch):
     assert Trainer(make_config(HELD_OUT)).steps_done == 2
 
 
-def test_an_evaluation_that_was_made_up_for_is_not_run_again(monkeypatch):
+@pytest.mark.parametrize("steps", [2, 9])
+def test_an_evaluation_that_was_made_up_for_is_not_run_again(steps, monkeypatch):
     class Counting(mmrl.Callback):
         steps = []
 
         def on_evaluation(self, step, metrics, groups):
             self.steps.append(step)
 
-    trainer = Trainer(make_config(HELD_OUT))
+    config = make_config(HELD_OUT, f"train.steps={steps}", "train.eval_every=2")
+    trainer = Trainer(config)
     trainer.step()
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(trainer, "_evaluate", lambda: 1 / 0)
         trainer.step()
     for _ in range(2):
-        mmrl.train(make_config(HELD_OUT), [Counting()])
-    assert Counting.steps == [2] and "eval/accuracy" in read_jsonl("run/metrics.jsonl")[-1]
+        Trainer(config, [Counting()]).step()
+    assert Counting.steps == [2] and "eval/accuracy" in read_jsonl("run/metrics.jsonl")[2]
 
 
 @pytest.mark.parametrize("was_evaluated", [True, False])

@@ -12,7 +12,7 @@ from helpers import make_config
 from mmrl.core.segment import Segment
 from mmrl.distributed.cluster import Cluster
 from mmrl.learner.objective import Objective
-from mmrl.learner.passes import forward_backward, forward_only
+from mmrl.learner.passes import forward_only, run_micro_batches
 from mmrl.learner.throughput import Throughput
 from mmrl.learner.train_batch import TrainBatch
 from mmrl_kernels import selection
@@ -70,7 +70,7 @@ def test_a_pass_never_reads_a_value_from_the_device(family, monkeypatch):
     rollouts = [rollout_of(policy, kind) for kind in ("text", "unequal images", "video and image")]
     objective = Objective(policy, config, Cluster(), external_sampler=True)
     batches = [objective.micro_batch(groups) for groups in micro_batches(rollouts, 300, skip_zero_advantage=False)]
-    forward_backward(policy, batches, objective.losses(TrainBatch([], 42, 9, 0), batches, None))
+    run_micro_batches(policy, batches, objective.losses(TrainBatch([], 42, 9, 0), batches, None))
     assert all(weight.grad.is_meta for weight in policy.trainable().values())
 
 

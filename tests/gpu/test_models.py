@@ -5,13 +5,13 @@ import math
 import pytest
 import torch
 
-for needed in "transformers", "peft", "pydantic", "av", "qwen_vl_utils", "num2words":
+for needed in "transformers", "peft", "pydantic", "av", "cachetools", "qwen_vl_utils", "num2words":
     pytest.importorskip(needed)
 
 import mmrl
 from helpers import FAMILIES, make_config, noise
 from mmrl.inference.native.sampler import NativeSampler
-from mmrl.learner.passes import forward_backward
+from mmrl.learner.passes import run_micro_batches
 from mmrl_kernels.selection import Kernels
 from stock import (
     MEDIA,
@@ -64,7 +64,8 @@ def test_recorded_decoding_draws_what_the_plain_loop_does(capsys):
     recordings = sampler.graphs.recordings
     sampler.cache.release_memory()
     recorded = sampler.generate(prompts, settings)
-    assert recorded == first and 0 < recordings == sampler.graphs.recordings
+    before, after = ([(turn.ids, turn.logprobs) for group in run for turn in group] for run in (first, recorded))
+    assert before == after and 0 < recordings == sampler.graphs.recordings
     policy.kernels = Kernels()
     plain = NativeSampler(policy, 256, 300).generate(prompts, settings)
     pairs = [pair for groups in zip(recorded, plain, strict=True) for pair in zip(*groups, strict=True)]
@@ -83,7 +84,7 @@ def test_a_training_pass_never_waits_for_the_gpu(family, monkeypatch):
     def strictly(*arguments):
         torch.cuda.set_sync_debug_mode("error")
         try:
-            return forward_backward(*arguments)
+            return run_micro_batches(*arguments)
         finally:
             torch.cuda.set_sync_debug_mode("default")
 
@@ -91,7 +92,7 @@ def test_a_training_pass_never_waits_for_the_gpu(family, monkeypatch):
         make_config("model.train_vision=true", "algorithm.kl_coef=0.1", "rollout.backend=builtin", family=family)
     )
     trainer.step()
-    monkeypatch.setattr("mmrl.learner.gradient.forward_backward", strictly)
+    monkeypatch.setattr("mmrl.learner.gradient.run_micro_batches", strictly)
     trainer.step()
     assert trainer.metrics[-1]["grad_norm"] > 0
 

@@ -5,24 +5,20 @@
 
 from random import Random
 
-from mmrl.algorithms.demonstration import EMPTY_THOUGHT, encode_demonstration, target_completion, with_thought
+from mmrl.algorithms.demonstration import EMPTY_THOUGHT, target_completion, with_thought
 from mmrl.algorithms.method import Method
 from mmrl.core.errors import UserError
 from mmrl.core.group import Context
 from mmrl.core.sample import Sample
 from mmrl.core.task import Task
-from mmrl.core.trajectory import PreparedPrompt
-from mmrl.models.family import Family
 
 
 class ColdStart(Method):
     def is_on(self) -> bool:
         return self.config.algorithm.supervised
 
-    def prepare(self, prompt: PreparedPrompt, task: Task, family: Family) -> None:
-        dropout = self.config.algorithm.thought_dropout
-        text = demonstration(task, prompt.sample, prompt.context, prompt.segment.think_opened, dropout, prompt.rng)
-        prompt.demonstration = encode_demonstration(text, prompt.segment, family)
+    def demonstration(self, task: Task, sample: Sample, context: Context, think_opened: bool, rng: Random) -> str:
+        return demonstration(task, sample, context, think_opened, self.config.algorithm.thought_dropout, rng)
 
 
 def demonstration(

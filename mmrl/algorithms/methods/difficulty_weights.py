@@ -2,7 +2,7 @@
 
 import math
 
-from mmrl.algorithms.method import Engine, Method, RolloutBatch
+from mmrl.algorithms.method import Method, RolloutBatch, Services
 from mmrl.core.group import mean_accuracy
 
 
@@ -10,7 +10,7 @@ class DifficultyWeights(Method):
     def is_on(self) -> bool:
         return self.config.algorithm.difficulty_weights
 
-    def after_advantages(self, batch: RolloutBatch, engine: Engine) -> None:
+    def after_advantages(self, batch: RolloutBatch, services: Services) -> None:
         for group in batch.kept_groups:
             weight = math.exp(1 - mean_accuracy(group))
             for completion in group.completions:

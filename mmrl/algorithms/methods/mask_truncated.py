@@ -3,14 +3,14 @@
 Their rewards still count in their group's baseline.
 """
 
-from mmrl.algorithms.method import Engine, Method, RolloutBatch
+from mmrl.algorithms.method import Method, RolloutBatch, Services
 
 
 class MaskTruncated(Method):
     def is_on(self) -> bool:
         return self.config.algorithm.mask_truncated
 
-    def after_advantages(self, batch: RolloutBatch, engine: Engine) -> None:
+    def after_advantages(self, batch: RolloutBatch, services: Services) -> None:
         for group in batch.train_groups:
             for trajectory in group.trajectories:
                 if trajectory.segments[-1].truncated:

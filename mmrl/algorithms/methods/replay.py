@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
 
-from mmrl.algorithms.method import Engine, Method, RolloutBatch
+from mmrl.algorithms.method import Method, RolloutBatch, Services
 from mmrl.config.algorithm import ReplayConfig
 from mmrl.config.schema import Config
 from mmrl.core.console import notice
@@ -62,14 +62,14 @@ class Replay(Method):
     def is_on(self) -> bool:
         return self.config.algorithm.replay is not None
 
-    def after_advantages(self, batch: RolloutBatch, engine: Engine) -> None:
+    def after_advantages(self, batch: RolloutBatch, services: Services) -> None:
         settings = self.config.algorithm.replay
         assert settings
         with batch.clock("data"):
-            replayed = self._choose(batch.step, settings, engine)
-            self._remember(batch, settings, engine)
+            replayed = self._choose(batch.step, settings, services)
+            self._remember(batch, settings, services)
         batch.train_groups += replayed
-        batch.metrics["replayed"] = sum(engine.actor.cluster.all_gather(len(replayed)))
+        batch.metrics["replayed"] = sum(services.actor.cluster.all_gather(len(replayed)))
 
     def state(self) -> list[StoredGroup]:
         return self._buffer
@@ -77,26 +77,26 @@ class Replay(Method):
     def restore(self, state: Any) -> None:
         self._buffer = _BUFFER.validate_python(state)
 
-    def _choose(self, step: int, settings: ReplayConfig, engine: Engine) -> list[RolloutGroup]:
+    def _choose(self, step: int, settings: ReplayConfig, services: Services) -> list[RolloutGroup]:
         """Returns this rank's share of a sample that is taken without replacement, in proportion to priority."""
         rng = Random(f"replay {self.config.train.seed} {step}")
         chosen = sorted(self._buffer, key=lambda stored: rng.expovariate(stored.priority))[: settings.groups]
-        cluster = engine.actor.cluster
+        cluster = services.actor.cluster
         groups = []
         for stored in chosen[cluster.rank :: cluster.size]:
             try:
-                groups.append(_rebuild(stored, engine))
+                groups.append(_rebuild(stored, services))
             except UserError as error:
                 notice(f"Not replaying {error}", from_any_rank=True)
         return groups
 
-    def _remember(self, batch: RolloutBatch, settings: ReplayConfig, engine: Engine) -> None:
+    def _remember(self, batch: RolloutBatch, settings: ReplayConfig, services: Services) -> None:
         """Adds this step's groups to the buffer, and removes those that are too old or have the lowest priority."""
         local = {}
         for group in batch.train_groups:
             if any(trajectory.completion.advantage for trajectory in group.trajectories):
                 local[group.key] = _store(group, batch.step)
-        new = engine.actor.cluster.merge(local).values()
+        new = services.actor.cluster.merge(local).values()
         recent = [stored for stored in self._buffer if batch.step - stored.step < settings.max_age]
         ranked = sorted([*new, *recent], key=lambda stored: stored.priority, reverse=True)
         self._buffer = ranked[: settings.capacity]
@@ -123,8 +123,8 @@ def _store(group: RolloutGroup, step: int) -> StoredGroup:
     )
 
 
-def _rebuild(stored: StoredGroup, engine: Engine) -> RolloutGroup:
-    prompt = engine.loader.prepare_again(stored.index)
+def _rebuild(stored: StoredGroup, services: Services) -> RolloutGroup:
+    prompt = services.loader.prepare_again(stored.index)
     if _fingerprint(prompt.segment) != stored.fingerprint:
         raise UserError(
             f"{prompt.sample.origin}: its prompt has changed; a task should take its random numbers only from `rng`"

@@ -1,42 +1,43 @@
 """Target injection (`algorithm.inject_target`, after ViSurf) adds the right answer to a group that has none."""
 
 from collections.abc import Sequence
+from random import Random
 
-from mmrl.algorithms.demonstration import encode_demonstration, target_completion
-from mmrl.algorithms.method import Engine, Method, RolloutBatch
-from mmrl.core.group import Completion, is_right
+from mmrl.algorithms.demonstration import target_completion
+from mmrl.algorithms.method import Method, RolloutBatch, Services
+from mmrl.core.group import Completion, Context, is_right
+from mmrl.core.sample import Sample
 from mmrl.core.task import Task
-from mmrl.core.trajectory import PreparedPrompt, RolloutGroup
-from mmrl.models.family import Family
+from mmrl.core.trajectory import RolloutGroup
 
 
 class TargetInjection(Method):
     def is_on(self) -> bool:
         return self.config.algorithm.inject_target
 
-    def prepare(self, prompt: PreparedPrompt, task: Task, family: Family) -> None:
-        if prompt.sample.labelled:
-            text = target_completion(task, prompt.sample, prompt.context, prompt.segment.think_opened)
-            prompt.demonstration = encode_demonstration(text, prompt.segment, family)
+    def demonstration(
+        self, task: Task, sample: Sample, context: Context, think_opened: bool, rng: Random
+    ) -> str | None:
+        return target_completion(task, sample, context, think_opened) if sample.labelled else None
 
-    def after_scoring(self, groups: Sequence[RolloutGroup], batch: RolloutBatch, engine: Engine) -> None:
+    def after_scoring(self, groups: Sequence[RolloutGroup], batch: RolloutBatch, services: Services) -> None:
         with batch.clock("reward"):
             targets = {}
             for group in groups:
                 if group.prompt.demonstration and not _has_right_answer(group):
-                    targets[group] = engine.actor.make_group(group.prompt, [group.prompt.demonstration], "given")
-            engine.actor.score(list(targets.values()))
+                    targets[group] = services.actor.make_group(group.prompt, [group.prompt.demonstration], "given")
+            services.actor.score(list(targets.values()))
         for group, scored in targets.items():
             (target,) = scored.trajectories
             options = group.prompt.context.options
             if options.thinking:
                 _withhold_format_reward(target.completion, options)
-            if target.completion.reward > max(group.without_tokens().rewards):
+            if target.completion.reward > max(group.view().rewards):
                 group.trajectories.append(target)
 
 
 def _has_right_answer(group: RolloutGroup) -> bool:
-    scores = group.without_tokens()
+    scores = group.view()
     return any(is_right(completion, scores) for completion in scores.completions)
 
 

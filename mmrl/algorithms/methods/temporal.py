@@ -9,7 +9,7 @@ from dataclasses import replace
 from random import Random
 
 from mmrl.algorithms.advantages import centred
-from mmrl.algorithms.method import Engine, Method, RolloutBatch
+from mmrl.algorithms.method import Method, RolloutBatch, Services
 from mmrl.core.group import Group, is_right, mean_accuracy
 from mmrl.core.trajectory import PreparedPrompt, RolloutGroup
 from mmrl.core.video import Clip
@@ -22,8 +22,8 @@ class TemporalContrast(Method):
     def is_on(self) -> bool:
         return self.config.algorithm.temporal is not None
 
-    def after_scoring(self, groups: Sequence[RolloutGroup], batch: RolloutBatch, engine: Engine) -> None:
-        actor = engine.actor
+    def after_scoring(self, groups: Sequence[RolloutGroup], batch: RolloutBatch, services: Services) -> None:
+        actor = services.actor
         rollout = self.config.rollout
         with_video = [group for group in groups if group.prompt.verifiable and group.prompt.resized_media.clips]
         with batch.clock("data"):
@@ -32,9 +32,9 @@ class TemporalContrast(Method):
             contrasts = actor.generate(prompts, rollout.group_size // 2, rollout.temperature, purpose="shuffled")
             actor.score(contrasts)
         for group, contrast in zip(with_video, contrasts, strict=True):
-            self._record_bonus(group.without_tokens(), mean_accuracy(contrast.without_tokens()))
+            self._record_bonus(group.view(), mean_accuracy(contrast.view()))
 
-    def after_advantages(self, batch: RolloutBatch, engine: Engine) -> None:
+    def after_advantages(self, batch: RolloutBatch, services: Services) -> None:
         # The bonus goes to every right answer alike, so scaling would cancel it if it were part of the reward.
         for group in batch.kept_groups:
             bonuses = centred([completion.parts.get(_BONUS, 0.0) for completion in group.completions])

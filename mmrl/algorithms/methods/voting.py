@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from mmrl.algorithms.method import Engine, Method, RolloutBatch
+from mmrl.algorithms.method import Method, RolloutBatch, Services
 from mmrl.core.group import Completion, Group, is_right
 from mmrl.core.task import Task
 from mmrl.core.trajectory import RolloutGroup
@@ -15,13 +15,13 @@ class MajorityVote(Method):
     def is_on(self) -> bool:
         return self.config.algorithm.majority_vote
 
-    def after_scoring(self, groups: Sequence[RolloutGroup], batch: RolloutBatch, engine: Engine) -> None:
-        actor = engine.actor
+    def after_scoring(self, groups: Sequence[RolloutGroup], batch: RolloutBatch, services: Services) -> None:
+        actor = services.actor
         with batch.clock("reward"), actor.cluster.sync_errors():
             for group in groups:
                 if not group.prompt.verifiable:
                     task = actor.tasks[group.prompt.sample.task]
-                    score_by_vote(group.without_tokens(), task, group.prompt.segment.think_opened, actor.scorer)
+                    score_by_vote(group.view(), task, group.prompt.segment.think_opened, actor.scorer)
 
 
 def score_by_vote(group: Group, task: Task, think_opened: bool, scorer: Scorer) -> None:
