@@ -1,29 +1,42 @@
-"""Answer parsers and verifiers as pure functions. They need neither torch nor the rest of mmrl."""
+"""Answer parsers and verifiers as pure functions. They need neither torch nor the rest of mmrl.
+
+The names in `__all__` are the public API. The modules that define them are private.
+"""
 
 from mmrl_rewards.checks import check_box_verifier, check_verifier
-from mmrl_rewards.choices import parse_choice, parse_yes_no
+from mmrl_rewards.choices import format_choices, parse_choice, parse_yes_no
 from mmrl_rewards.completion import extract_answer, has_thinking_format
-from mmrl_rewards.detection import Detections
-from mmrl_rewards.geometry import box_iou, span_iou, threshold_at
+from mmrl_rewards.detection import Detections, Matching, match_points
+from mmrl_rewards.geometry import apply_threshold, box_iou, span_iou, threshold_at
+from mmrl_rewards.literals import as_number, as_numbers, parse_literals
 from mmrl_rewards.maths import maths_equal
 from mmrl_rewards.numbers import parse_count, parse_number
 from mmrl_rewards.regions import Region, parse_boxes, parse_points
 from mmrl_rewards.sequences import parse_permutation, parse_span
-from mmrl_rewards.text import edit_similarity, rouge, word_f1
+from mmrl_rewards.text import edit_similarity, normalise_name, normalise_text, rouge, text_equal, word_f1
 
 __all__ = [
     "Detections",
+    "Matching",
     "Region",
+    "apply_threshold",
+    "as_number",
+    "as_numbers",
     "box_iou",
     "check_box_verifier",
     "check_verifier",
     "edit_similarity",
     "extract_answer",
+    "format_choices",
     "has_thinking_format",
+    "match_points",
     "maths_equal",
+    "normalise_name",
+    "normalise_text",
     "parse_boxes",
     "parse_choice",
     "parse_count",
+    "parse_literals",
     "parse_number",
     "parse_permutation",
     "parse_points",
@@ -31,6 +44,7 @@ __all__ = [
     "parse_yes_no",
     "rouge",
     "span_iou",
+    "text_equal",
     "threshold_at",
     "word_f1",
 ]

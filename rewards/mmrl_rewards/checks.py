@@ -1,9 +1,10 @@
 """Seeded checks that a verifier cannot be gamed. Each raises AssertionError with the text that broke the rule."""
 
+import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from random import Random
 
-from mmrl_rewards.regions import Region, write_boxes
+from mmrl_rewards.regions import Region
 
 Verify = Callable[[str], float]  # an answer's accuracy, for one label
 _FRAGMENTS = (
@@ -14,7 +15,7 @@ _FRAGMENTS = (
 
 
 def _junk(target: str, count: int) -> Iterator[str]:
-    """Awkward fragments: alone, strung together, and spliced into the right answer."""
+    """Yields awkward fragments: alone, strung together, and spliced into the right answer."""
     rng = Random(0)
     yield from ("", *_FRAGMENTS)
     for _ in range(count):
@@ -24,10 +25,12 @@ def _junk(target: str, count: int) -> Iterator[str]:
 
 
 def check_verifier(verify: Verify, target: str, hedges: Iterable[str] = (), count: int = 300) -> None:
-    """The target scores 1, each hedge scores 0, and any text scores from 0 to 1 without raising."""
-    _require(abs((score := verify(target)) - 1) < 1e-9, f"the target {target!r} scores {score}, not 1")
+    """Checks that the target scores 1, each hedge scores 0, and any text scores from 0 to 1 without raising."""
+    score = verify(target)
+    _require(abs(score - 1) < 1e-9, f"the target {target!r} scores {score}, not 1")
     for hedge in hedges:
-        _require((score := verify(hedge)) == 0, f"the hedge {hedge!r} scores {score}, not 0")
+        score = verify(hedge)
+        _require(score == 0, f"the hedge {hedge!r} scores {score}, not 0")
     for text in _junk(target, count):
         try:
             score = verify(text)
@@ -37,22 +40,31 @@ def check_verifier(verify: Verify, target: str, hedges: Iterable[str] = (), coun
 
 
 def check_box_verifier(verify: Verify, true: Sequence[Region], count: int = 50, seed: int = 0) -> None:
-    """For near misses of `true`: order is irrelevant, and a copy or a box that overlaps nothing never helps."""
+    """Checks, on near misses of `true`, that order is irrelevant and that a copy or a useless box never helps."""
     rng = Random(seed)
     far = 10 + max((value for box in true for value in box.coordinates), default=0)
     for _ in range(count):
-        boxes = [_shaken(box, rng) for box in true for _ in range(rng.choice([0, 1, 1, 2]))]
-        score = verify(text := write_boxes(boxes))
-        shuffled = write_boxes(rng.sample(boxes, len(boxes)))
+        boxes = []
+        for box in true:
+            times_predicted = rng.choice([0, 1, 1, 2])
+            boxes += [_jittered(box, rng) for _ in range(times_predicted)]
+        text = _write_boxes(boxes)
+        score = verify(text)
+        shuffled = _write_boxes(rng.sample(boxes, len(boxes)))
         _require(abs(verify(shuffled) - score) < 1e-9, f"{shuffled} and {text} differ only in order, but not in score")
         useless = [Region((far, far, far + 9, far + 9), box.label) for box in true[:2]]
-        useless += [box._replace(label="no such class") for box in true[:2]] + boxes[:3]
+        useless += [box._replace(label="no such class") for box in true[:2]]
+        useless += boxes[:3]
         for box in useless:
-            padded = write_boxes(rng.sample([*boxes, box], len(boxes) + 1))
-            _require(verify(padded) <= score + 1e-9, f"adding {write_boxes([box])} to {text} raises its score")
+            padded = _write_boxes(rng.sample([*boxes, box], len(boxes) + 1))
+            _require(verify(padded) <= score + 1e-9, f"adding {_write_boxes([box])} to {text} raises its score")
 
 
-def _shaken(box: Region, rng: Random) -> Region:
+def _write_boxes(boxes: Iterable[Region]) -> str:
+    return json.dumps([{"bbox_2d": list(box.coordinates), "label": box.label} for box in boxes], ensure_ascii=False)
+
+
+def _jittered(box: Region, rng: Random) -> Region:
     reach = rng.choice([0, 0.05, 0.4]) * (box.coordinates[2] - box.coordinates[0])
     return box._replace(coordinates=tuple(round(value + rng.uniform(-reach, reach)) for value in box.coordinates))
 

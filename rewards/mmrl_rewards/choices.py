@@ -14,36 +14,45 @@ _LONE_LETTER = re.compile(r"(?<![\w'])(?!(?:[aA]|I) (?!also|too|and|or|is|as)[a-
 _TAKEN_BACK = re.compile(r"^\W*+or\b|\b(?:maybe|perhaps|or not)\b|\b(?:yes|no)\b(?! [a-z])|\byes\b|\bor no\b")
 
 
-def option_texts(choices: Sequence[str]) -> list[str]:
-    """Without the letters that some data sets put in front."""
+def format_choices(choices: Sequence[str]) -> str:
+    """Returns a line such as "A. a car" for each choice, lettered as `parse_choice` reads them."""
+    return "".join(f"{letter}. {text}\n" for letter, text in zip(ascii_uppercase, _option_texts(choices), strict=False))
+
+
+def _option_texts(choices: Sequence[str]) -> list[str]:
+    """Returns the choices without the letters that some data sets put in front."""
     lettered = [re.match(rf"\(?{letter}[.):] ?", text) for letter, text in zip(ascii_uppercase, choices, strict=False)]
     if not all(lettered):
         return list(choices)
-    return [text[found.end() :] for found, text in zip(lettered, choices, strict=False) if found]
+    return [text[match.end() :] for match, text in zip(lettered, choices, strict=False) if match]
 
 
 def parse_choice(answer: str, choices: Sequence[str] = ()) -> str | None:
-    """The letter of the one option that the answer names, by letter or by text. Without `choices`, any letter."""
+    """Returns the letter of the one option that the answer names, by letter or by text.
+
+    Without `choices`, it accepts any letter.
+    """
     answer = without_lead_in(without_latex_text(answer))
     letters = ascii_uppercase[: len(choices) or None]
-    texts = dict(zip(letters, map(short_text, option_texts(choices)), strict=False))
-    found = _LETTER_FIRST.match(answer)
-    letter, rest = (found[1].upper(), answer[found.end() :]) if found else ("?", "")
+    texts = dict(zip(letters, map(short_text, _option_texts(choices)), strict=False))
+    leading = _LETTER_FIRST.match(answer)
+    letter = leading[1].upper() if leading else "?"
+    rest = answer[leading.end() :] if leading else ""
     if letter in letters and (not words(rest.strip(" .")) or short_text(rest) == texts.get(letter)):
         return letter
     whole = short_text(answer)
-    named = [each for each, text in texts.items() if text == whole]
+    named = [option for option, text in texts.items() if text == whole]
     if named or letter not in letters:
         return named[0] if len(named) == 1 else None
     # A letter and then an explanation, which must not bring in another option.
     explanation = f" {' '.join(words(rest))} ".replace(f" {' '.join(words(texts.get(letter, '')))} ", " ")
-    other_letters = {each.upper() for each in _LONE_LETTER.findall(rest)} & set(letters) - {letter}
-    other_texts = any(f" {' '.join(words(text))} " in explanation for each, text in texts.items() if each != letter)
+    other_letters = {lone.upper() for lone in _LONE_LETTER.findall(rest)} & set(letters) - {letter}
+    other_texts = any(f" {' '.join(words(text))} " in explanation for other, text in texts.items() if other != letter)
     return None if other_letters or other_texts or _HEDGES & {*explanation.split()} else letter
 
 
 def parse_yes_no(answer: str) -> bool | None:
-    """The first word decides, provided that no later word takes it back."""
+    """Returns what the first word says, or None if a later word takes it back."""
     said = re.match(
         r"\W*+(yes|no|true|false)\b(?! one\b)(.*)", without_lead_in(without_latex_text(answer)).lower(), re.DOTALL
     )

@@ -9,16 +9,17 @@ _BOXED = "\\boxed{"
 
 
 def extract_answer(completion: str, think_opened: bool | None = None) -> str | None:
-    """The text outside the reasoning, narrowed to its one `<answer>` block and then to its one `\\boxed{}`.
+    """Returns the text outside the reasoning, narrowed to its one `<answer>` block and then to its one `\\boxed{}`.
 
-    None if the reasoning is left open, or if there are several answers. `think_opened` says whether the prompt ended
-    inside a `<think>` block; left out, a closing tag that comes first shows that it did.
+    Returns None if the reasoning is left open, or if there are several answers. `think_opened` says whether the prompt
+    ended inside a `<think>` block. If it is not passed, a closing tag that comes first shows that it did.
     """
     text = _outside_reasoning(completion, think_opened)
     if text is None:
         return None
     if "<answer>" in text or "</answer>" in text:
-        start, end = text.find("<answer>"), text.find("</answer>")
+        start = text.find("<answer>")
+        end = text.find("</answer>")
         if text.count("<answer>") != 1 or text.count("</answer>") != 1 or end < start:
             return None
         text = text[start + len("<answer>") : end]
@@ -26,7 +27,7 @@ def extract_answer(completion: str, think_opened: bool | None = None) -> str | N
 
 
 def has_thinking_format(completion: str, think_opened: bool | None = None) -> bool:
-    """Whether the completion is one think block and then one answer block, with only white space around them."""
+    """Tells whether the completion is one think block and then one answer block, with only white space around them."""
     text = completion.strip()
     if think_opened or (think_opened is None and "<think>" not in text):
         text = "<think>" + text
@@ -53,11 +54,16 @@ def _outside_reasoning(completion: str, think_opened: bool | None) -> str | None
 
 
 def _inside_box(text: str) -> str | None:
+    """Returns what the text's one `\\boxed{}` holds, or None if there are several or it is not closed."""
     if text.count(_BOXED) > 1:
         return None
-    start, depth = text.index(_BOXED) + len(_BOXED), 1
+    start = text.index(_BOXED) + len(_BOXED)
+    depth = 1
     for brace in _BRACE.finditer(text, start):
-        depth += {"{": 1, "}": -1}.get(brace[0], 0)
+        if brace[0] == "{":
+            depth += 1
+        elif brace[0] == "}":
+            depth -= 1
         if depth == 0:
             return text[start : brace.start()].strip()
     return None

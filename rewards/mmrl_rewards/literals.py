@@ -2,8 +2,7 @@
 
 import json
 import re
-from itertools import takewhile
-from typing import Any, cast
+from typing import Any
 
 LARGEST_NUMBER = 1e9
 _DEEPEST = 16
@@ -22,9 +21,10 @@ def strip_fences(text: str) -> str:
 
 
 def parse_literals(text: str) -> list[Any] | None:
-    """Every outermost bracketed value. None if one is unclosed, too deep, repeats a key, or comes with an "or".
+    """Returns every outermost list or mapping in the text, with the keys in lower case.
 
-    Takes JSON, single quotes, bare words, trailing commas and tuples, fenced or among prose.
+    It reads JSON, single quotes, bare words, trailing commas and tuples, fenced or among prose. It returns None if a
+    value is unclosed, is nested too deeply, repeats a key, or comes with an "or".
     """
     text = strip_fences(text)
     if text[:1] in ("[", "{") and text.count("[") + text.count("{") < 500:  # few enough not to exhaust the stack
@@ -34,7 +34,8 @@ def parse_literals(text: str) -> list[Any] | None:
             pass
     if _ALTERNATIVE.search(text):
         return None
-    values, position = [], 0
+    values = []
+    position = 0
     try:
         while opener := _OPENER.search(text, position):
             value, position = _read_value(text, opener.start())
@@ -45,13 +46,16 @@ def parse_literals(text: str) -> list[Any] | None:
 
 
 def as_number(value: Any) -> float | None:
-    """A finite number of sane size, also from a string such as "48"."""
+    """Converts a number, or a string such as "48", to a float. Returns None for anything else, or beyond 1e9."""
     if isinstance(value, str) and _NUMBER.fullmatch(value.strip()):
         value = float(value)
-    return float(value) if type(value) in (int, float) and abs(value) <= LARGEST_NUMBER else None
+    if type(value) in (int, float) and abs(value) <= LARGEST_NUMBER:
+        return float(value)
+    return None
 
 
 def as_numbers(value: Any) -> tuple[float, ...] | None:
+    """Converts a list or a tuple to a tuple of numbers. Returns None unless `as_number` accepts every item."""
     if type(value) is not list and type(value) is not tuple:
         return None
     for item in value:  # plain numbers are most of what a detection reward reads, so they go first and fast
@@ -59,8 +63,13 @@ def as_numbers(value: Any) -> tuple[float, ...] | None:
             break
     else:
         return tuple(value)
-    numbers = tuple(takewhile(lambda number: number is not None, map(as_number, value)))
-    return cast(tuple[float, ...], numbers) if len(numbers) == len(value) else None
+    numbers = []
+    for item in value:
+        number = as_number(item)
+        if number is None:
+            return None
+        numbers.append(number)
+    return tuple(numbers)
 
 
 def _mapping(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -74,7 +83,8 @@ _JSON = json.JSONDecoder(object_pairs_hook=_mapping)
 
 
 def _read_value(text: str, start: int) -> tuple[Any, int]:
-    stack: list[tuple[str, list[Any]]] = []
+    """Returns the bracketed value that opens at `start`, and where it ends. Raises ValueError if it does not close."""
+    stack: list[tuple[str, list[Any]]] = []  # for each open bracket: the one that closes it, and its items so far
     for match in _TOKEN.finditer(text, start):
         token = match[0]
         if token in _CLOSER:

@@ -2,7 +2,6 @@
 
 import logging
 import re
-from functools import cache
 from typing import Any
 
 from mmrl_rewards.text import without_lead_in
@@ -13,23 +12,23 @@ _FORMULA = re.compile(r"\$\$?([^$]++)\$\$?|\\[(\[](.+?)\\[)\]]", re.DOTALL)
 
 
 def maths_equal(answer: str, label: str) -> bool | None:
-    """None if the answer is not one formula. It can take for ever, as on 9^{9^{9^9}}, so call it under a deadline."""
+    """Tells whether two formulas are equal, or returns None if the answer is not one formula.
+
+    It can take for ever, as on 9^{9^{9^9}}, so call it under a deadline. The first call takes seconds, to load SymPy.
+    """
     import math_verify
 
     if answer.strip() == label.strip():
         return True
     # math-verify reads past an "or", and takes the end of a chain of equations whether or not the chain is true.
     hedged = len(_HEDGE.findall(answer)) > len(_HEDGE.findall(label)) or answer.count("=") > max(1, label.count("="))
-    if hedged or len(answer) > _LONGEST or not (parsed := _parse(answer)):
+    if hedged or len(answer) > _LONGEST:
+        return None
+    parsed = _parse(answer)
+    if not parsed:
         return None
     # Its own time limits use signals, which work only in the main thread and cannot stop native code.
     return bool(math_verify.verify(_parse(label), parsed, timeout_seconds=None))
-
-
-@cache
-def warm_up() -> None:
-    """The first comparison takes seconds, to load SymPy and the LaTeX grammar."""
-    maths_equal("\\sqrt{x^2 + 0}", "\\frac{1}{2}")
 
 
 def _parse(text: str) -> Any:
@@ -38,7 +37,8 @@ def _parse(text: str) -> Any:
     logging.getLogger("math_verify").setLevel(logging.ERROR)  # it warns that its time limits are off
     text = without_lead_in(text).rstrip(". ").replace("\u00b0", "^\\circ").replace("\u03c0", "\\pi ")
     text = re.sub(r"\u221a(\d++|\w|\([^()]*+\))", r"\\sqrt{\1}", text)
-    if formulas := _FORMULA.findall(text):
+    formulas = _FORMULA.findall(text)
+    if formulas:
         if len(formulas) > 1 or re.search(r"\d", _FORMULA.sub("", text)):
             return []
         text = "".join(formulas[0])
@@ -53,7 +53,10 @@ def _parse(text: str) -> Any:
 def _balanced(text: str) -> bool:
     depth = 0
     for character in text:
-        depth += (character == "{") - (character == "}")
+        if character == "{":
+            depth += 1
+        elif character == "}":
+            depth -= 1
         if depth < 0:
             return False
     return depth == 0

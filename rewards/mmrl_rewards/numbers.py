@@ -45,27 +45,29 @@ _SPELLINGS = [
 
 
 def parse_number(answer: str) -> float | None:
-    """The one value that the answer states. None if it states none or several, or only a bound."""
+    """Returns the one value that the answer states, or None if it states none, several or only a bound."""
     text = without_latex_text(answer).lower().strip()
     for spelling, plain in _SPELLINGS:
         text = spelling.sub(plain, text)
-    if fraction := re.fullmatch(r"\$?(-?\d{1,9}) ?/ ?([1-9]\d{0,8})\$?\.?", text):
+    fraction = re.fullmatch(r"\$?(-?\d{1,9}) ?/ ?([1-9]\d{0,8})\$?\.?", text)
+    if fraction:
         return int(fraction[1]) / int(fraction[2])
-    found = None
+    number = None
     for value in _values(text):
-        if found not in (None, value) or abs(value) > 1e100:
+        if number not in (None, value) or abs(value) > 1e100:
             return None
-        found = value
+        number = value
     unclear = (
         _VAGUE.search(text)
         or _ARITHMETIC.search(text)
         or is_refusal(text)
         or re.search(r"(?:negative|minus) [a-z]", text)
     )
-    return None if unclear else found
+    return None if unclear else number
 
 
 def parse_count(answer: str) -> int | None:
+    """As `parse_number`, for a whole number of 0 or more."""
     number = parse_number(answer)
     return int(number) if number is not None and number >= 0 and number.is_integer() else None
 

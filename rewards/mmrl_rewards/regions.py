@@ -1,13 +1,12 @@
 """Reads boxes and points in the forms that models write them."""
 
-import json
 import re
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from mmrl_rewards.literals import as_number, as_numbers, parse_literals, strip_fences
 from mmrl_rewards.text import is_refusal
 
+# These two are keyed by the number of coordinates: 4 for a box, and 2 for a point.
 _PLACE_KEYS: dict[int, tuple[str, ...]] = {
     4: ("bbox_2d", "bbox", "box", "box_2d", "bounding_box"),
     2: ("point_2d", "point", "coordinate"),
@@ -26,10 +25,11 @@ _NOTHING = re.compile(
 )
 # Qwen2.5-VL writes points as <points x1="10" y1="20" x2=...>.
 _POINT_ATTRIBUTES = re.compile(r'\bx(\d{0,3})="([\d.]{1,12})" y\1="([\d.]{1,12})"')
-_PAIR = re.compile(r"[\[(]\s*+[-\d.]++\s*+,\s*+[-\d.]++\s*+[\])]")
 
 
 class Region(NamedTuple):
+    """A box or a point, with the class and the index of the image that the answer names for it."""
+
     coordinates: tuple[float, ...]  # x1, y1, x2, y2 for a box, and x, y for a point
     label: str | None = None
     image: float | None = None
@@ -37,38 +37,28 @@ class Region(NamedTuple):
 
 
 def parse_boxes(answer: str) -> list[Region] | None:
-    """All boxes in the answer; empty if it says that there are none, and None if it cannot be read."""
+    """Returns the answer's boxes: an empty list if it says that there are none, and None if it cannot be read."""
     return _parse(answer, 4)
 
 
 def parse_points(answer: str) -> list[Region] | None:
     """As `parse_boxes`, for points."""
-    return _parse(_points_as_lists(answer), 2)
-
-
-def write_boxes(boxes: Iterable[Region]) -> str:
-    return json.dumps([{"bbox_2d": list(box.coordinates), "label": box.label} for box in boxes], ensure_ascii=False)
-
-
-def without_lists(answer: str) -> str:
-    """What is left once the coordinates are gone, such as the count after a list of points."""
-    return _PAIR.sub(" ", _points_as_lists(answer)).replace("point_2d", "")
-
-
-def _points_as_lists(answer: str) -> str:
-    return _POINT_ATTRIBUTES.sub(r"[\2, \3]", answer)
+    return _parse(_POINT_ATTRIBUTES.sub(r"[\2, \3]", answer), 2)
 
 
 def _parse(answer: str, size: int) -> list[Region] | None:
+    """Reads the regions that have `size` coordinates."""
     answer = strip_fences(answer)
     if len(answer) < 200:
         if _NOTHING.fullmatch(answer.lower()) and " or " not in answer and not is_refusal(answer):
             return []
-        if len(bare := as_numbers(answer.replace(",", " ").split()) or ()) == size:
-            return [Region(bare)]
-    pieces = _NAMED.split(answer)
+        bare_numbers = as_numbers(answer.replace(",", " ").split())
+        if bare_numbers and len(bare_numbers) == size:
+            return [Region(bare_numbers)]
+    pieces = _NAMED.split(answer)  # text, name, text, name, text, ...
+    labels = [None, *pieces[1::2]]
     regions: list[Region] = []
-    for label, text in zip([None, *pieces[1::2]], pieces[::2], strict=True):
+    for label, text in zip(labels, pieces[::2], strict=True):
         values = parse_literals(text)
         if values is None:
             return None
@@ -80,19 +70,21 @@ def _parse(answer: str, size: int) -> list[Region] | None:
 
 
 def _collect(value: Any, size: int, known: Region, regions: list[Region]) -> None:
-    """`known` carries the label and image that an enclosing value gave."""
+    """Appends the regions in a parsed value. `known` carries the label and the image that an enclosing value gave."""
     if isinstance(value, dict):
         _collect_from_mapping(value, size, known, regions)
     elif isinstance(value, list) and value:
-        if numbers := as_numbers(value):
+        numbers = as_numbers(value)
+        if numbers:
             if len(numbers) == size:
-                regions.append(Region(numbers, *known[1:]))
+                regions.append(Region(numbers, known.label, known.image, known.confidence))
             elif len(numbers) > 1:
                 raise ValueError("the wrong number of coordinates")
         elif size == 4 and len(value) % 2 == 0 and all(len(as_numbers(item) or ()) == 2 for item in value):
+            # Each box is written as two corners.
             for corner, opposite in zip(value[::2], value[1::2], strict=True):
                 _collect(corner + opposite, size, known, regions)
-        elif sum(type(item) in (int, float) for item in value) > 1:
+        elif len([item for item in value if type(item) in (int, float)]) > 1:
             raise ValueError("a coordinate is not a finite number")
         else:
             for item in value:
@@ -106,7 +98,8 @@ def _collect_from_mapping(mapping: dict[str, Any], size: int, known: Region, reg
         if key in _PLACE_KEYS[size]:
             places.append(item)
         elif key in _LABEL_KEYS and isinstance(item, str):
-            label = item if key == "label" or label is known.label else label
+            if key == "label" or label is known.label:  # "label" wins, and otherwise the first of these keys
+                label = item
         elif key in _IMAGE_KEYS:
             image = as_number(item)
         elif key in ("score", "confidence"):
@@ -115,12 +108,13 @@ def _collect_from_mapping(mapping: dict[str, Any], size: int, known: Region, reg
             places.append([mapping.get(axis) for axis in _AXIS_KEYS[size][key]])
     for place in places:
         before = len(regions)
-        if len(numbers := as_numbers(place) or ()) == size:
+        numbers = as_numbers(place)
+        if numbers and len(numbers) == size:
             regions.append(Region(numbers, label, image, confidence))
         else:
             _collect(place, size, Region((), label, image, confidence), regions)
         if len(regions) == before:
             raise ValueError("no coordinates where they belong")
-    if not places:
+    if not places:  # the keys may be the labels, as in {"dog": [...]}
         for key, item in mapping.items():
             _collect(item, size, Region((), label or key, image, confidence), regions)

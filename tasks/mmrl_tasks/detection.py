@@ -1,104 +1,228 @@
 """Find every object of these classes."""
 
+import io
+import json
+from contextlib import redirect_stdout
 from statistics import fmean
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from PIL.Image import Image
+from pycocotools.coco import COCO
+from pycocotools.cocoeval import COCOeval
 from pydantic import NonNegativeFloat
 
 from mmrl import Context, Group, Message, Sample, Score, Task
-from mmrl_rewards import Detections, Region, parse_boxes
-from mmrl_rewards.coco import TrueObject, coco_metrics
-from mmrl_rewards.geometry import has_area
-from mmrl_rewards.literals import as_number
-from mmrl_rewards.regions import write_boxes
-from mmrl_tasks._drawing import draw_regions
-from mmrl_tasks._labels import as_box, check_inside, frame_of, label_of, predicted_place, true_place, units, wrong_label
-from mmrl_tasks._overlap import OverlapOptions, current_threshold
+from mmrl_rewards import Detections, Region, as_number, normalise_name, parse_boxes
+from mmrl_tasks.common import (
+    IouOptions,
+    answer_for_scoring,
+    as_box,
+    check_inside_image,
+    coordinate_units,
+    current_iou_threshold,
+    draw_regions,
+    image_frame,
+    label_error,
+    label_for_scoring,
+    read_label,
+)
 
-_LEVELS = 0.5, 0.75, 0.95, 0.99
+_LOGGED_IOU_LEVELS = (0.5, 0.75, 0.95, 0.99)
+
+
+class _TrueObject(NamedTuple):
+    """One object of a row's label."""
+
+    box: tuple[float, ...]
+    label: str
+    crowd: bool  # a box on a crowd is neither right nor wrong
+    area: Any  # of its mask, as the row gives it. It decides the object's size class in COCO's metrics.
 
 
 class Detection(Task):
-    class Options(OverlapOptions):
+    """Asks for all objects' boxes and classes. The label is a list of `{"label": "dog", "box": [x1, y1, x2, y2]}`."""
+
+    class Options(IouOptions):
         reward: Literal["f1", "miss", "map"] = "f1"
         miss_penalty: NonNegativeFloat = 0.5
 
     def check(self, sample: Sample, context: Context) -> None:
         if len(sample.images) > 1:
             raise ValueError("detection takes one image to a row")
-        check_inside([box for box, _ in _labelled_boxes(sample)], context)
+        check_inside_image([true_object.box for true_object in _true_objects(sample)], context)
 
     def prompt(self, sample: Sample, context: Context) -> str | list[Message]:
         return super().prompt(sample, context) or "Detect all objects."
 
     def instruction(self, sample: Sample, context: Context) -> str:
         form = '[{"bbox_2d": [x1, y1, x2, y2], "label": "name"}, ...]'
-        return f"Answer with {form}, {units(context)}. If there are none, answer []."
+        return f"Answer with {form}, {coordinate_units(context)}. If there are none, answer []."
 
     def target(self, sample: Sample, context: Context) -> str:
-        regions = (each.region for each in _objects(sample) if not each.crowd)
-        label = frame_of(context).label
-        return write_boxes(dict.fromkeys(Region(tuple(label(each.coordinates)), each.label) for each in regions))
+        boxes = []
+        for true_object in _true_objects(sample):
+            if true_object.crowd:
+                continue
+            box = {"bbox_2d": image_frame(context).label(true_object.box), "label": true_object.label}
+            if box not in boxes:  # two objects can round to one box, and a copy would count as wrong
+                boxes.append(box)
+        return json.dumps(boxes, ensure_ascii=False)
 
     def verify(self, answer: str, sample: Sample, context: Context) -> Score:
-        if (found := _predictions(answer, context)) is None:
-            return Score(0.0, dict.fromkeys(_parts(Detections([], [])), 0.0), parsed=False)
-        frame, options = frame_of(context), context.options
-        true: dict[bool, list[Region]] = {False: [], True: []}
-        for box, each in _labelled_boxes(sample):
-            true[bool(each.get("crowd"))].append(Region(true_place(box, frame, context), each["label"]))
-        detections, threshold = Detections(found, true[False], true[True]), current_threshold(context)
-        if options.reward == "map":
-            accuracy = detections.mean_average_precision(threshold)
+        predicted = _predictions(answer, context)
+        if predicted is None:
+            part_names = _parts(Detections([], [])).keys()
+            return Score(0.0, dict.fromkeys(part_names, 0.0), parsed=False)
+        true = []
+        crowds = []
+        for true_object in _true_objects(sample):
+            region = Region(label_for_scoring(true_object.box, context), true_object.label)
+            if true_object.crowd:
+                crowds.append(region)
+            else:
+                true.append(region)
+        detections = Detections(predicted, true, crowds)
+        threshold = current_iou_threshold(context)
+        if context.options.reward == "f1":
+            accuracy = detections.match(threshold).f1()
+        elif context.options.reward == "miss":
+            accuracy = detections.match(threshold).with_miss_penalty(context.options.miss_penalty)
         else:
-            matching = detections.match(threshold)
-            accuracy = matching.f1() if options.reward == "f1" else matching.with_miss_penalty(options.miss_penalty)
-        return Score(accuracy, _parts(detections), parsed=not found or any(has_area(box.coordinates) for box in found))
+            accuracy = detections.mean_average_precision(threshold)
+        # A weak model would settle for a format reward that [7, 7, 7, 7] could earn.
+        parsed = not predicted or any(_has_area(region) for region in predicted)
+        return Score(accuracy, _parts(detections), parsed)
 
     def metrics(self, groups: list[Group]) -> dict[str, float]:
+        """Returns COCO's AP and AR, with each completion as one image."""
         images = []
-        # COCO breaks ties in confidence by image id, so the order of the rows must not.
+        # COCO breaks ties in confidence by image id, so sort the rows by id: their order must not matter.
         for group in sorted(groups, key=lambda group: (len(group.sample.id), group.sample.id)):
-            original = Context(group.context.options, training=False, frames=group.context.frames)
+            evaluating = Context(group.context.options, training=False, frames=group.context.frames)
             for completion in group.completions:
-                images.append((_predictions(completion.answer or "", original) or [], _objects(group.sample)))
-        return coco_metrics(images)
+                predicted = _predictions(completion.answer or "", evaluating) or []
+                images.append((predicted, _true_objects(group.sample)))
+        return _coco_metrics(images)
 
     def draw(self, sample: Sample, answer: str, context: Context) -> Image | None:
-        true = [
-            Region(box, each["label"] + " (crowd)" * bool(each.get("crowd"))) for box, each in _labelled_boxes(sample)
-        ]
+        true = []
+        for true_object in _true_objects(sample):
+            caption = f"{true_object.label} (crowd)" if true_object.crowd else true_object.label
+            true.append(Region(true_object.box, caption))
         return draw_regions(sample, context, true, parse_boxes(answer))
 
 
+def _true_objects(sample: Sample) -> list[_TrueObject]:
+    """Returns the label's objects. Raises ValueError if the label is not a list of them, or null for none."""
+    label = read_label(sample)
+    if label is None:
+        return []
+    if not isinstance(label, list) or not all(map(_is_object, label)):
+        raise label_error('a list of {"label": "dog", "box": [x1, y1, x2, y2]}', label)
+    true_objects = []
+    for item in label:
+        box = as_box(item.get("box"))
+        true_objects.append(_TrueObject(box, item["label"], bool(item.get("crowd")), item.get("area")))
+    return true_objects
+
+
+def _is_object(item: Any) -> bool:
+    return type(item) is dict and type(item.get("label")) is str and item.get("crowd") in (None, False, True)
+
+
 def _predictions(answer: str, context: Context) -> list[Region] | None:
-    found, frame = parse_boxes(answer), frame_of(context)
-    if found is None or context.training:
-        return found
-    return [each._replace(coordinates=predicted_place(each.coordinates, frame, context)) for each in found]
+    """Returns the answer's boxes in the coordinates in which they are scored, or None if it cannot be read."""
+    regions = parse_boxes(answer)
+    if regions is None or context.training:  # training scores them as they are written
+        return regions
+    return [region._replace(coordinates=answer_for_scoring(region.coordinates, context)) for region in regions]
+
+
+def _has_area(region: Region) -> bool:
+    left, top, right, bottom = region.coordinates
+    return left < right and top < bottom
 
 
 def _parts(detections: Detections) -> dict[str, float]:
+    """Returns the figures that are logged beside the reward."""
     matching = detections.match()
-    parts = {"iou": fmean(matching.overlaps) if matching.overlaps else matching.f1(), "class": detections.class_f1()}
-    for level in _LEVELS:
-        parts[f"precision@{level}"], parts[f"recall@{level}"] = matching.precision_and_recall(level)
+    mean_iou = fmean(matching.overlaps) if matching.overlaps else matching.f1()
+    parts = {"iou": mean_iou, "class": detections.class_f1()}
+    for level in _LOGGED_IOU_LEVELS:
+        precision, recall = matching.precision_and_recall(level)
+        parts[f"precision@{level}"] = precision
+        parts[f"recall@{level}"] = recall
     return parts
 
 
-def _labelled_boxes(sample: Sample) -> list[tuple[tuple[float, ...], dict[str, Any]]]:
-    label = label_of(sample)
-    boxes = []
-    for each in label if isinstance(label, list) else [] if label is None else [None]:
-        if type(each) is not dict or type(each.get("label")) is not str or each.get("crowd") not in (None, False, True):
-            raise wrong_label('a list of {"label": "dog", "box": [x1, y1, x2, y2]}', label)
-        boxes.append((as_box(each.get("box")), each))
-    return boxes
+def _coco_metrics(images: list[tuple[list[Region], list[_TrueObject]]]) -> dict[str, float]:
+    """Runs pycocotools on each image's predicted and true objects. A figure that is undefined is left out."""
+    class_names: set[str] = set()
+    for _, true_objects in images:
+        class_names.update(normalise_name(true_object.label) for true_object in true_objects)
+    if not class_names:
+        return {}
+    class_ids = {name: number for number, name in enumerate(sorted(class_names))}
+
+    predictions = []
+    ground_truth = []
+    for image_id, (regions, true_objects) in enumerate(images):
+        for region in regions:
+            class_id = class_ids.get(normalise_name(region.label or ""))
+            if class_id is not None:
+                annotation = _coco_annotation(image_id, class_id, region.coordinates)
+                annotation["score"] = region.confidence
+                predictions.append(annotation)
+        for true_object in true_objects:
+            annotation = _coco_annotation(image_id, class_ids[normalise_name(true_object.label)], true_object.box)
+            annotation["iscrowd"] = int(true_object.crowd)
+            mask_area = as_number(true_object.area)
+            if mask_area is not None:
+                annotation["area"] = mask_area
+            ground_truth.append(annotation)
+
+    with redirect_stdout(io.StringIO()):  # pycocotools prints its progress
+        true_set = _coco_data_set(ground_truth, len(images), len(class_ids))
+        predicted_set = _coco_data_set(predictions, len(images), len(class_ids))
+        evaluation = COCOeval(true_set, predicted_set, "bbox")
+        evaluation.params.maxDets = [100]
+        evaluation.evaluate()
+        evaluation.accumulate()
+
+    # The axes are IoU threshold (0.5 to 0.95), recall, class and size (all, small, medium, large).
+    precision = evaluation.eval["precision"][..., 0]
+    slices = {
+        "ap": precision[..., 0],
+        "ap50": precision[0, ..., 0],
+        "ap75": precision[5, ..., 0],
+        "ap_small": precision[..., 1],
+        "ap_medium": precision[..., 2],
+        "ap_large": precision[..., 3],
+        "ar": evaluation.eval["recall"][..., 0, 0],
+    }
+    metrics = {}
+    for name, values in slices.items():
+        defined = values[values > -1]  # -1 marks a class or a size that has no true object
+        if defined.size:
+            metrics[name] = float(defined.mean())
+    return metrics
 
 
-def _objects(sample: Sample) -> list[TrueObject]:
-    return [
-        TrueObject(Region(box, each["label"]), bool(each.get("crowd")), as_number(each.get("area")))
-        for box, each in _labelled_boxes(sample)
-    ]
+def _coco_annotation(image_id: int, class_id: int, box: tuple[float, ...]) -> dict[str, Any]:
+    left, top, right, bottom = box
+    # Rounding gives back the width that a COCO file held, where an IoU can lie exactly on a threshold.
+    width = max(0.0, round(right - left, 8))
+    height = max(0.0, round(bottom - top, 8))
+    return {"image_id": image_id, "category_id": class_id, "bbox": [left, top, width, height], "area": width * height}
+
+
+def _coco_data_set(annotations: list[dict[str, Any]], image_count: int, class_count: int) -> Any:
+    data = COCO()
+    data.dataset = {
+        "images": [{"id": number} for number in range(image_count)],
+        "categories": [{"id": number} for number in range(class_count)],
+        # These ids start at 1, because pycocotools uses 0 for "unmatched".
+        "annotations": [annotation | {"id": number} for number, annotation in enumerate(annotations, start=1)],
+    }
+    data.createIndex()
+    return data

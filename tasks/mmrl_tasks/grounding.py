@@ -6,95 +6,156 @@ from typing import Literal, NamedTuple
 from PIL.Image import Image
 
 from mmrl import Context, Group, Sample, Score, Task
-from mmrl_rewards import Region, box_iou, parse_boxes, parse_points
-from mmrl_rewards.geometry import above, centre, contains, has_area
-from mmrl_rewards.literals import as_number
-from mmrl_tasks._drawing import draw_regions
-from mmrl_tasks._labels import (
+from mmrl_rewards import Region, apply_threshold, as_number, box_iou, parse_boxes, parse_points
+from mmrl_tasks.common import (
+    IouOptions,
+    answer_for_scoring,
     as_box,
-    check_inside,
-    frame_of,
-    label_of,
-    part_means,
-    predicted_place,
-    true_place,
-    units,
-    wrong_label,
+    check_inside_image,
+    coordinate_units,
+    current_iou_threshold,
+    draw_regions,
+    image_frame,
+    label_error,
+    label_for_scoring,
+    mean_parts,
+    read_label,
 )
-from mmrl_tasks._overlap import OverlapOptions, current_threshold, overlap_parts
 
-_LEVELS = 0.5, 0.75, 0.9, 0.95, 0.99
+_LOGGED_IOU_LEVELS = (0.5, 0.75, 0.9, 0.95, 0.99)
 
 
 class _Label(NamedTuple):
+    """The object's box, and the index of the image that it is in."""
+
     box: tuple[float, ...]
     image: int
 
 
 class Grounding(Task):
-    class Options(OverlapOptions):
+    """Asks for one object's box, or a point on it. The label is a box, `{"image": i, "box": [...]}` or null."""
+
+    class Options(IouOptions):
         prompts: tuple[str, ...] = ("Locate: {question}",)
         output: Literal["box", "point"] = "box"
         allow_absent: bool = True  # whether the prompt offers "null"
 
     def check(self, sample: Sample, context: Context) -> None:
-        if label := _label(sample):
-            check_inside([label.box], context, label.image)
+        label = _label(sample)
+        if label is not None:
+            check_inside_image([label.box], context, label.image)
         elif not context.options.allow_absent:
-            raise ValueError("`answer` is null, but the option allow_absent is off")
+            raise ValueError("`answer` is null, but the option allow_absent is off; turn it on, or remove the row")
 
     def instruction(self, sample: Sample, context: Context) -> str:
-        key, form = ("bbox_2d", "[x1, y1, x2, y2]") if context.options.output == "box" else ("point_2d", "[x, y]")
+        if context.options.output == "box":
+            wanted = "its box"
+            key = "bbox_2d"
+            form = "[x1, y1, x2, y2]"
+        else:
+            wanted = "a point on it"
+            key = "point_2d"
+            form = "[x, y]"
         if len(sample.images) > 1:
             form = f'{{"image": i, "{key}": {form}}}, with images counted from 0 and coordinates'
-        what = "its box" if context.options.output == "box" else "a point on it"
-        absent = " If there is none, answer null." if context.options.allow_absent else ""
-        return f"Answer with {what} as {form} {units(context)}.{absent}"
+        instruction = f"Answer with {wanted} as {form} {coordinate_units(context)}."
+        if context.options.allow_absent:
+            instruction += " If there is none, answer null."
+        return instruction
 
     def target(self, sample: Sample, context: Context) -> str:
-        if (label := _label(sample)) is None:
+        label = _label(sample)
+        if label is None:
             return "null"
-        box = frame_of(context, label.image).label(label.box)
-        key, place = ("bbox_2d", box) if context.options.output == "box" else ("point_2d", centre(box))
-        return json.dumps({"image": label.image, key: place} if len(sample.images) > 1 or label.image else place)
+        left, top, right, bottom = image_frame(context, label.image).label(label.box)
+        if context.options.output == "box":
+            key = "bbox_2d"
+            coordinates = [left, top, right, bottom]
+        else:
+            key = "point_2d"
+            coordinates = [(left + right) // 2, (top + bottom) // 2]
+        if _must_name_image(label, sample):
+            return json.dumps({"image": label.image, key: coordinates})
+        return json.dumps(coordinates)
 
     def verify(self, answer: str, sample: Sample, context: Context) -> Score:
-        by_box, label = context.options.output == "box", _label(sample)
-        found = parse_boxes(answer) if by_box else parse_points(answer)
-        if found and by_box and not has_area(found[0].coordinates):
-            found = None  # a format reward for "7 7 7 7" is one that a weak model settles for
-        if found is None or len(found) > 1:
+        label = _label(sample)
+        regions = _regions(answer, context)
+        if regions is None or not _is_one_answer(regions, context):
             overlap = 0.0
-        elif not found or label is None:
-            overlap = float(not found and label is None)
-        elif found[0].image != label.image and (found[0].image is not None or label.image or len(sample.images) > 1):
-            overlap = 0.0
+            parsed = False
         else:
-            frame = frame_of(context, label.image)
-            place, box = predicted_place(found[0].coordinates, frame, context), true_place(label.box, frame, context)
-            overlap = box_iou(place, box) if by_box else float(contains(box, place))
-        parts = overlap_parts(overlap, "acc", _LEVELS) if by_box else {}
-        return Score(above(overlap, current_threshold(context)), parts, parsed=found is not None and len(found) < 2)
+            overlap = _overlap(regions[0] if regions else None, label, sample, context)
+            parsed = True
+        parts = {}
+        if context.options.output == "box":
+            parts["iou"] = overlap
+            for level in _LOGGED_IOU_LEVELS:
+                parts[f"acc@{level}"] = float(apply_threshold(overlap, level) > 0)
+        return Score(apply_threshold(overlap, current_iou_threshold(context)), parts, parsed)
 
     def metrics(self, groups: list[Group]) -> dict[str, float]:
-        by_box = [group for group in groups if group.context.options.output == "box"]
-        return part_means(by_box, "iou", "acc@0.5", "acc@0.75", "acc@0.9") if by_box else {}
+        box_groups = [group for group in groups if group.context.options.output == "box"]
+        if not box_groups:
+            return {}
+        return mean_parts(box_groups, "iou", "acc@0.5", "acc@0.75", "acc@0.9")
 
     def draw(self, sample: Sample, answer: str, context: Context) -> Image | None:
         label = _label(sample)
-        found = parse_boxes(answer) if context.options.output == "box" else parse_points(answer)
-        return draw_regions(sample, context, [Region(label.box)] if label else [], found, label.image if label else 0)
+        regions = _regions(answer, context)
+        if label is None:
+            return draw_regions(sample, context, [], regions)
+        return draw_regions(sample, context, [Region(label.box)], regions, label.image)
 
 
 def _label(sample: Sample) -> _Label | None:
-    label = label_of(sample)
+    """Returns the label, or None if it says that there is no such object. Raises ValueError if it is malformed."""
+    label = read_label(sample)
     if label is None:
         return None
+    has_several_images = len(sample.images) > 1
     if not isinstance(label, dict):
-        if len(sample.images) > 1:
-            raise wrong_label('{"image": i, "box": [...]} in a row with several images', label)
+        if has_several_images:
+            raise label_error('{"image": i, "box": [...]} in a row with several images', label)
         return _Label(as_box(label), 0)
-    image = as_number(label.get("image", 0 if len(sample.images) < 2 else None))
-    if image is None or not image.is_integer() or not 0 <= image < (len(sample.images) or image + 1):
-        raise wrong_label('{"image": i, "box": [...]}, where i counts the row\'s images from 0', label)
+    image = as_number(label.get("image", None if has_several_images else 0))
+    # A row that is only being scored may come without its images, and then any index will do.
+    if image is None or not image.is_integer() or image < 0 or (sample.images and image >= len(sample.images)):
+        raise label_error('{"image": i, "box": [...]}, where i counts the row\'s images from 0', label)
     return _Label(as_box(label.get("box")), int(image))
+
+
+def _must_name_image(label: _Label, sample: Sample) -> bool:
+    return len(sample.images) > 1 or label.image != 0
+
+
+def _regions(answer: str, context: Context) -> list[Region] | None:
+    """Returns the answer's boxes or points: an empty list for "null", and None if it cannot be read."""
+    return parse_boxes(answer) if context.options.output == "box" else parse_points(answer)
+
+
+def _is_one_answer(regions: list[Region], context: Context) -> bool:
+    """Tells whether the answer is "null", one point, or one box with an area."""
+    if len(regions) > 1:
+        return False
+    if regions and context.options.output == "box":
+        left, top, right, bottom = regions[0].coordinates
+        return left < right and top < bottom  # a weak model would settle for a format reward for [7, 7, 7, 7]
+    return True
+
+
+def _overlap(region: Region | None, label: _Label | None, sample: Sample, context: Context) -> float:
+    """Returns a box's IoU with the label, or 1 for a point inside it. None stands for "no such object"."""
+    if region is None or label is None:
+        return float(region is None and label is None)
+    if region.image is None and _must_name_image(label, sample):
+        return 0.0
+    if region.image is not None and region.image != label.image:
+        return 0.0
+    predicted = answer_for_scoring(region.coordinates, context, label.image)
+    true_box = label_for_scoring(label.box, context, label.image)
+    if context.options.output == "box":
+        return box_iou(predicted, true_box)
+    x, y = predicted
+    left, top, right, bottom = true_box
+    return float(left <= x <= right and top <= y <= bottom)

@@ -1,91 +1,149 @@
 """What should be done next on this screen?"""
 
 import json
-from typing import Any
+from typing import Any, NamedTuple
 
 from PIL.Image import Image
 from pydantic import Field
 
 from mmrl import Context, Group, Sample, Score, Task, UserError
-from mmrl_rewards import Region
-from mmrl_rewards.actions import Action, parse_action
-from mmrl_rewards.geometry import above, centre, contains
-from mmrl_rewards.text import class_name, word_f1
-from mmrl_tasks._drawing import draw_regions
-from mmrl_tasks._labels import (
+from mmrl_rewards import Region, apply_threshold, as_numbers, normalise_name, parse_literals, word_f1
+from mmrl_tasks.common import (
+    answer_for_scoring,
     as_box,
-    check_inside,
-    frame_of,
-    label_of,
-    part_means,
-    predicted_place,
-    true_place,
-    units,
-    wrong_label,
+    check_inside_image,
+    coordinate_units,
+    draw_regions,
+    image_frame,
+    label_error,
+    label_for_scoring,
+    mean_parts,
+    read_label,
 )
+
+_POINT_KEYS = ("point", "point_2d", "coordinate")
+_TEXT_KEYS = ("text", "input_text")
+
+
+class _Action(NamedTuple):
+    """The action that an answer names."""
+
+    name: str
+    point: tuple[float, ...] | None
+    text: str | None
 
 
 class GuiAction(Task):
+    """Asks for one action on the row's last image. The label is an `action` with its `box`, its `text` or both."""
+
     class Options(Task.Options):
         actions: tuple[str, ...] = ("click", "type", "scroll")  # those that the prompt offers
         action_credit: float = Field(default=0.0, ge=0, lt=1)  # for the right action at the wrong place; UI-R1's is 0.5
         correct_at: float = Field(default=0.75, gt=0, le=1)
 
     def check(self, sample: Sample, context: Context) -> None:
-        label = label_of(sample)
+        label = read_label(sample)
         if not isinstance(label, dict) or not isinstance(label.get("action"), str):
-            raise wrong_label('{"action": "click", "box": [...]} or {"action": "type", "text": "..."}', label)
-        if unknown := sorted(label.keys() - {"action", "box", "text"}):
+            raise label_error('{"action": "click", "box": [...]} or {"action": "type", "text": "..."}', label)
+        unknown = sorted(label.keys() - {"action", "box", "text"})
+        if unknown:
             raise ValueError(f"`answer` has {unknown[0]!r}, which no reward would check; put it under `box` or `text`")
         if label.get("box") is not None:
-            check_inside([as_box(label["box"])], context, len(sample.images))
-        elif label.get("text") is None and class_name(label["action"]) in ("click", "type"):
-            raise wrong_label("a click with its `box`, or typing with its `text`", label)  # else anything would do
+            check_inside_image([as_box(label["box"])], context, _screen_index(sample))
+        elif label.get("text") is None and normalise_name(label["action"]) in ("click", "type"):
+            # Without either, a click anywhere, or typing anything, would be right.
+            raise label_error("a click with its `box`, or typing with its `text`", label)
 
     def instruction(self, sample: Sample, context: Context) -> str:
         actions = context.options.actions
-        if sample.labelled and class_name(label_of(sample)["action"]) not in map(class_name, actions):
-            raise UserError(f"the action {label_of(sample)['action']!r} is not offered; add it to the option `actions`")
+        if sample.labelled:
+            true_action = read_label(sample)["action"]
+            if normalise_name(true_action) not in map(normalise_name, actions):
+                raise UserError(f"the prompt does not offer the action {true_action!r}; add it to the option `actions`")
         return (
             f'Answer with one action, out of {", ".join(actions)}, as {{"action": "name", "point": [x, y]}} with '
-            f'coordinates {units(context)}, or as {{"action": "name", "text": "..."}}.'
+            f'coordinates {coordinate_units(context)}, or as {{"action": "name", "text": "..."}}.'
         )
 
     def target(self, sample: Sample, context: Context) -> str:
-        label = label_of(sample)
+        label = read_label(sample)
         action: dict[str, Any] = {"action": label["action"]}
         if label.get("box") is not None:
-            action["point"] = centre(frame_of(context, len(sample.images)).label(as_box(label["box"])))
+            left, top, right, bottom = image_frame(context, _screen_index(sample)).label(as_box(label["box"]))
+            action["point"] = [(left + right) // 2, (top + bottom) // 2]
         if label.get("text") is not None:
             action["text"] = str(label["text"])
         return json.dumps(action, ensure_ascii=False)
 
     def verify(self, answer: str, sample: Sample, context: Context) -> Score:
-        action = parse_action(answer)
-        if action is None or action.name != class_name(label_of(sample)["action"]):
+        action = _parse_action(answer)
+        if action is None or action.name != normalise_name(read_label(sample)["action"]):
             return Score(0.0, {"action": 0.0, "step_accuracy": 0.0}, parsed=action is not None)
-        argument, credit = _argument_score(action, sample, context), context.options.action_credit
-        accuracy = credit + (1 - credit) * argument if context.training else float(argument > 0)
-        return Score(min(1.0, accuracy), {"action": 1.0, "step_accuracy": argument > 0})
+        argument_score = _argument_score(action, sample, context)
+        step_accuracy = float(argument_score > 0)
+        if context.training:
+            credit = context.options.action_credit
+            accuracy = min(1.0, credit + (1 - credit) * argument_score)
+        else:
+            accuracy = step_accuracy
+        return Score(accuracy, {"action": 1.0, "step_accuracy": step_accuracy})
 
     def metrics(self, groups: list[Group]) -> dict[str, float]:
-        return part_means(groups, "step_accuracy", "action")
+        return mean_parts(groups, "step_accuracy", "action")
 
     def draw(self, sample: Sample, answer: str, context: Context) -> Image | None:
-        action, box = parse_action(answer), label_of(sample).get("box")
-        found = [Region(action.point)] if action and action.point else []
-        return draw_regions(sample, context, [Region(as_box(box))] if box else [], found, len(sample.images) - 1)
+        action = _parse_action(answer)
+        box = read_label(sample).get("box")
+        predicted = [Region(action.point)] if action and action.point else []
+        true = [Region(as_box(box))] if box else []
+        return draw_regions(sample, context, true, predicted, len(sample.images) - 1)
 
 
-def _argument_score(action: Action, sample: Sample, context: Context) -> float:
-    if (box := label_of(sample).get("box")) is not None:
-        frame = frame_of(context, len(sample.images))  # the last image is the current screen
-        point = action.point and predicted_place(action.point, frame, context)
-        if not point or not contains(true_place(as_box(box), frame, context), point):
+def _screen_index(sample: Sample) -> int:
+    """Returns an index past the row's images, for which `image_frame` gives the last one: the current screen."""
+    return len(sample.images)
+
+
+def _parse_action(answer: str) -> _Action | None:
+    """Reads `{"action": ..., "point": [x, y], "text": ...}`, alone or as the only item of a list."""
+    value: Any = parse_literals(answer)
+    while isinstance(value, list) and len(value) == 1:
+        value = value[0]
+    if isinstance(value, dict) and "action" not in value:
+        value = value.get("arguments")  # Qwen's tool call
+    if not isinstance(value, dict) or not isinstance(value.get("action"), str):
+        return None
+    points = [value[key] for key in _POINT_KEYS if value.get(key) is not None]
+    texts = [value[key] for key in _TEXT_KEYS if value.get(key) is not None]
+    if len(points) > 1 or len(texts) > 1:
+        return None
+    point = None
+    if points:
+        point = as_numbers(points[0])
+        if point is None or len(point) != 2:
+            return None
+    text = None
+    if texts:
+        if not isinstance(texts[0], str | int | float):
+            return None
+        text = str(texts[0])
+    return _Action(normalise_name(value["action"]), point, text)
+
+
+def _argument_score(action: _Action, sample: Sample, context: Context) -> float:
+    """Returns how right the action's point and text are, from 0 to 1."""
+    label = read_label(sample)
+    if label.get("box") is not None:
+        if action.point is None:
             return 0.0
-    if (text := label_of(sample).get("text")) is None:
+        x, y = answer_for_scoring(action.point, context, _screen_index(sample))
+        left, top, right, bottom = label_for_scoring(as_box(label["box"]), context, _screen_index(sample))
+        if not (left <= x <= right and top <= y <= bottom):
+            return 0.0
+    if label.get("text") is None:
         return 1.0
-    typed, text = action.text or "", str(text)
-    if len(text.split()) < 2:  # by F1, "up down" would earn 2/3 for "up", and "-100" all of it for "100"
-        return float(typed.strip().casefold() == text.strip().casefold())
-    return above(word_f1(typed, text), 0.5)
+    typed = action.text or ""
+    true_text = str(label["text"])
+    if len(true_text.split()) < 2:  # by F1, "up down" would earn 2/3 for "up", and "-100" all of it for "100"
+        return float(typed.strip().casefold() == true_text.strip().casefold())
+    return apply_threshold(word_f1(typed, true_text), 0.5)

@@ -1,26 +1,37 @@
 """When does this happen?"""
 
 import json
+from collections.abc import Sequence
 
-from PIL.Image import Image
+from PIL import Image, ImageDraw
 
 from mmrl import Context, Group, Sample, Score, Task, UserError
-from mmrl_rewards import parse_span, span_iou
-from mmrl_rewards.geometry import above
-from mmrl_rewards.literals import as_numbers
-from mmrl_tasks._drawing import draw_spans
-from mmrl_tasks._labels import label_of, part_means, wrong_label
-from mmrl_tasks._overlap import OverlapOptions, current_threshold, overlap_parts
+from mmrl_rewards import apply_threshold, as_numbers, parse_span, span_iou
+from mmrl_tasks.common import IouOptions, current_iou_threshold, label_error, mean_parts, read_label
+
+_LOGGED_IOU_LEVELS = (0.3, 0.5, 0.7, 0.9)
+_MOST_STILLS = 8
+_PICTURE_WIDTH = 640
+_BAR_HEIGHT = 16
+_GREEN = (0, 210, 0)
+_RED = (230, 30, 30)
 
 
 class TemporalGrounding(Task):
-    class Options(OverlapOptions):
+    """Asks for a time span in a video. The label is `[start, end]` in seconds, or a list of accepted spans."""
+
+    class Options(IouOptions):
         prompts: tuple[str, ...] = ("When does this happen: {question}",)
 
     def check(self, sample: Sample, context: Context) -> None:
-        latest = max(start for start, _ in _spans(sample))
-        if sample.videos and context.frames and latest >= (length := context.frames[-1].duration):
-            raise ValueError(f"a span starts at {latest:g} s in a clip of {length:.1f} s; count seconds from its start")
+        latest_start = max(start for start, _ in _true_spans(sample))
+        if sample.videos and context.frames:
+            duration = context.frames[-1].duration
+            if latest_start >= duration:
+                raise ValueError(
+                    f"a span starts at {latest_start:g} s in a clip of {duration:.1f} s; "
+                    "count the seconds from the clip's start"
+                )
 
     def instruction(self, sample: Sample, context: Context) -> str:
         if len(sample.videos) != 1:
@@ -33,34 +44,70 @@ class TemporalGrounding(Task):
         )
 
     def target(self, sample: Sample, context: Context) -> str:
-        return json.dumps(_as_written(_spans(sample)[0]))
+        return json.dumps(_rounded(_true_spans(sample)[0]))
 
     def verify(self, answer: str, sample: Sample, context: Context) -> Score:
-        found = parse_span(answer)
-        accepted = [_as_written(span) if context.training else span for span in _spans(sample)]
-        overlap = max(span_iou(found, span) for span in accepted) if found else 0.0
-        parts = overlap_parts(overlap, "r", (0.3, 0.5, 0.7, 0.9))
-        return Score(
-            above(overlap, current_threshold(context)), parts, parsed=found is not None and found[0] < found[1]
-        )
+        span = parse_span(answer)
+        true_spans = _true_spans(sample)
+        if context.training:  # so that the target, which is rounded, scores 1
+            true_spans = [_rounded(true_span) for true_span in true_spans]
+        iou = 0.0
+        if span is not None:
+            iou = max(span_iou(span, true_span) for true_span in true_spans)
+        parts = {"iou": iou}
+        for level in _LOGGED_IOU_LEVELS:
+            parts[f"r@{level}"] = float(apply_threshold(iou, level) > 0)
+        parsed = span is not None and span[0] < span[1]
+        return Score(apply_threshold(iou, current_iou_threshold(context)), parts, parsed)
 
     def metrics(self, groups: list[Group]) -> dict[str, float]:
-        return part_means(groups, "iou", "r@0.3", "r@0.5", "r@0.7")
+        return mean_parts(groups, "iou", "r@0.3", "r@0.5", "r@0.7")
 
-    def draw(self, sample: Sample, answer: str, context: Context) -> Image | None:
-        return draw_spans(sample, context, _spans(sample), parse_span(answer)) if sample.videos else None
+    def draw(self, sample: Sample, answer: str, context: Context) -> Image.Image | None:
+        """Returns a strip of the video's frames over its time line, with the label in green and the answer in red."""
+        if not sample.videos:
+            return None
+        frame = context.frames[-1]
+        still_count = min(len(frame.times) or _MOST_STILLS, _MOST_STILLS)
+        stills = [still for _, still in sample.videos[0].stills(still_count)]
+        width = _PICTURE_WIDTH // len(stills)
+        height = min(2 * width, max(1, width * stills[0].height // stills[0].width))
+        picture = Image.new("RGB", (_PICTURE_WIDTH, height + 3 * _BAR_HEIGHT), "white")
+        pen = ImageDraw.Draw(picture)
+        for number, still in enumerate(stills):
+            picture.paste(still.resize((width, height)), (number * width, 0))
+            pen.rectangle((number * width, 0, (number + 1) * width - 1, height), outline="grey")
+        for true_span in _true_spans(sample):
+            _draw_bar(pen, true_span, frame.duration, height, _GREEN)
+        span = parse_span(answer)
+        if span is not None:
+            _draw_bar(pen, span, frame.duration, height + _BAR_HEIGHT, _RED)
+        for share, anchor in [(0, "ld"), (0.5, "md"), (1, "rd")]:
+            time = f"{share * frame.duration:.1f} s"
+            pen.text((share * _PICTURE_WIDTH, picture.height), time, "black", anchor=anchor, font_size=12)
+        return picture
 
 
-def _as_written(span: tuple[float, ...]) -> tuple[float, ...]:
-    start, end = round(span[0], 2), round(span[1], 2)
+def _true_spans(sample: Sample) -> list[tuple[float, ...]]:
+    """Returns the accepted spans. Raises ValueError if the label is neither a span nor a list of them."""
+    label = read_label(sample)
+    is_list_of_spans = isinstance(label, list) and not as_numbers(label)
+    written_spans = label if is_list_of_spans else [label]
+    spans = [as_numbers(span) or () for span in written_spans]
+    if not spans or not all(len(span) == 2 and 0 <= span[0] < span[1] for span in spans):
+        raise label_error("[start, end] in seconds with start before end, or a list of them", label)
+    return spans
+
+
+def _rounded(span: tuple[float, ...]) -> tuple[float, ...]:
+    """Returns the span in hundredths of a second, and at least one of them long."""
+    start = round(span[0], 2)
+    end = round(span[1], 2)
     return start, max(end, round(start + 0.01, 2))
 
 
-def _spans(sample: Sample) -> list[tuple[float, ...]]:
-    label = label_of(sample)
-    spans = [
-        as_numbers(each) or () for each in (label if isinstance(label, list) and not as_numbers(label) else [label])
-    ]
-    if not spans or not all(len(span) == 2 and 0 <= span[0] < span[1] for span in spans):
-        raise wrong_label("[start, end] in seconds with start before end, or a list of them", label)
-    return spans
+def _draw_bar(
+    pen: ImageDraw.ImageDraw, span: Sequence[float], duration: float, top: int, colour: tuple[int, int, int]
+) -> None:
+    left, right = [min(max(time / duration, 0), 1) * (_PICTURE_WIDTH - 1) for time in sorted(span)]
+    pen.rectangle((left, top + 3, right, top + _BAR_HEIGHT), fill=colour)

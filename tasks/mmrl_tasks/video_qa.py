@@ -2,9 +2,13 @@
 
 from typing import Literal
 
-from mmrl_tasks.vqa import AnswerOptions, Vqa
+from mmrl_tasks.vqa import Vqa
+
+_Kind = Literal["choice", "yes_no", "number", "math", "text", "class", "regression", "free_form"]
 
 
 class VideoQa(Vqa):
-    class Options(AnswerOptions):
-        kind: Literal["choice", "yes_no", "number", "math", "text", "class", "regression", "free_form"] | None = None
+    """Works as `Vqa` does, and also allows the two kinds of answer that earn partial credit."""
+
+    class Options(Vqa.Options):
+        kind: _Kind | None = None  # type: ignore[assignment]

@@ -7,8 +7,8 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from mmrl import Completion, Context, Frame, Group, Sample
-from mmrl_rewards import Detections, Region, box_iou, check_box_verifier, check_verifier, coco, parse_boxes
-from mmrl_tasks.detection import Detection
+from mmrl_rewards import Detections, Region, box_iou, check_box_verifier, check_verifier, parse_boxes
+from mmrl_tasks.detection import Detection, _coco_annotation
 
 
 def dog(*box):
@@ -101,4 +101,4 @@ def test_an_iou_exactly_on_a_threshold_is_judged_as_from_the_coco_file():
     rng = Random(0)
     for _ in range(50):
         left, width = round(rng.uniform(0, 500), 2), round(rng.uniform(1, 100), 2)
-        assert coco._annotation(0, dog(left, 0, left + width, 1), {"dog": 0})["bbox"][2] == width
+        assert _coco_annotation(0, 0, (left, 0, left + width, 1))["bbox"][2] == width
