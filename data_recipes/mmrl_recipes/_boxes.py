@@ -10,143 +10,185 @@ from typing import Annotated, Any, Literal, NamedTuple
 from pydantic import Field
 
 from mmrl import LeftOut, Sample, UserError
-from mmrl_recipes._headers import stored_shape
+from mmrl_recipes._headers import stored_shape, upright_size
 
 BoxTask = Literal["detection", "grounding", "counting"]
 LabelsOn = Literal["auto", "upright", "stored"]
 Share = Annotated[float, Field(ge=0, le=1)]
-Item = Sample | LeftOut | UserError
+Item = Sample | LeftOut | UserError  # what a recipe may yield
 _MOST_CLASSES_NAMED = 80
 
 
-class Thing(NamedTuple):
+class LabelledBox(NamedTuple):
+    """One object in an image, or one crowd of them."""
+
     label: str
     box: tuple[float, ...]  # x1, y1, x2, y2
     crowd: bool = False
-    area: float | None = None
+    area: float | None = None  # of its mask
 
 
 @dataclass(frozen=True)
-class Scene:
+class LabelledImage:
+    """An image and all of its objects."""
+
     id: str
-    image: Path
-    things: list[Thing]
-    origin: str
+    path: Path
+    objects: list[LabelledBox]
+    origin: str  # where its labels were read, for messages
 
 
-def numbers(values: Any, count: int) -> tuple[float, ...]:
+def parse_numbers(values: Any, count: int) -> tuple[float, ...]:
+    """Converts the values to floats. Raises UserError unless they are `count` finite numbers."""
     try:
-        found = tuple(map(float, values))
+        numbers = tuple(map(float, values))
     except (TypeError, ValueError, OverflowError):
-        found = ()
-    if len(found) != count or not sum(map(abs, found)) < 1e15:
+        numbers = ()
+    are_finite = sum(map(abs, numbers)) < 1e15  # NaN fails this too
+    if len(numbers) != count or not are_finite:
         raise UserError(f"expected {count} numbers, not {str(values)[:80]}")
-    return found
+    return numbers
 
 
-def upright(scene: Scene, declared: tuple[float, ...], labels_on: LabelsOn) -> Scene:
-    """Some tools label a photo as it is stored, and others as it is shown. `declared` is the size in the label file."""
-    if not scene.image.is_file():
-        return scene  # reported when the row is used
-    stored, orientation = stored_shape(scene.image)
-    shown = stored[::-1] if orientation > 4 else stored
-    if all(declared) and declared not in (stored, shown):
-        sizes = " x ".join(f"{side:g}" for side in declared), " x ".join(map(str, shown))
+def round_coordinates(values: Iterable[float]) -> list[float]:
+    """Rounds to two decimals. A whole number becomes an int, so that it is written without ".0"."""
+    rounded = []
+    for value in values:
+        hundredths = round(100 * value)
+        rounded.append(hundredths / 100 if hundredths % 100 else hundredths // 100)
+    return rounded
+
+
+def with_upright_boxes(image: LabelledImage, declared_size: tuple[float, ...], labels_on: LabelsOn) -> LabelledImage:
+    """Returns the image with its boxes in the pixels of the upright photo.
+
+    Some tools label a photo as it is stored, and others as its EXIF orientation shows it. `declared_size` is the width
+    and height in the label file, or zeros. With `labels_on="auto"`, it decides which of the two was done.
+    """
+    if not image.path.is_file():
+        return image  # it is reported when the row is used
+    stored_size, orientation = stored_shape(image.path)
+    shown_size = upright_size(stored_size, orientation)
+    is_declared = all(declared_size)
+    if is_declared and declared_size not in (stored_size, shown_size):
         raise UserError(
-            f"the labels are for a {sizes[0]} image, but {scene.image} is {sizes[1]}; scale one to the other"
+            f"the labels are for a {declared_size[0]:g} x {declared_size[1]:g} image, but {image.path} is "
+            f"{shown_size[0]} x {shown_size[1]}; scale one to the other"
         )
-    if orientation == 1 or not scene.things:
-        return scene
+    if orientation == 1 or not image.objects:
+        return image
     if labels_on == "auto":
-        if stored == shown or not all(declared):
+        if stored_size == shown_size or not is_declared:
             raise UserError(
-                f"{scene.image} has EXIF orientation {orientation}, and its size does not tell whether the boxes were "
+                f"{image.path} has EXIF orientation {orientation}, and its size does not tell whether the boxes were "
                 "drawn before or after turning it; set labels_on to stored or upright"
             )
-        labels_on = "stored" if declared == stored else "upright"
-    return scene if labels_on == "upright" else turned(scene, stored, orientation)
+        labels_on = "stored" if declared_size == stored_size else "upright"
+    if labels_on == "upright":
+        return image
+    return with_turned_boxes(image, stored_size, orientation)
 
 
-def turned(scene: Scene, stored: tuple[int, int], orientation: int) -> Scene:
-    def turn(box: tuple[float, ...]) -> tuple[float, ...]:
-        left, top, right, bottom = box
+def with_turned_boxes(image: LabelledImage, stored_size: tuple[int, int], orientation: int) -> LabelledImage:
+    """Flips and turns the boxes as the EXIF orientation does the stored pixels."""
+    width, height = stored_size
+    objects = []
+    for labelled in image.objects:
+        left, top, right, bottom = labelled.box
         if orientation in (2, 3, 7, 8):
-            left, right = stored[0] - right, stored[0] - left
+            left, right = width - right, width - left
         if orientation in (3, 4, 6, 7):
-            top, bottom = stored[1] - bottom, stored[1] - top
-        return (top, left, bottom, right) if orientation > 4 else (left, top, right, bottom)
-
-    return replace(scene, things=[thing._replace(box=turn(thing.box)) for thing in scene.things])
+            top, bottom = height - bottom, height - top
+        box = (top, left, bottom, right) if orientation > 4 else (left, top, right, bottom)
+        objects.append(labelled._replace(box=box))
+    return replace(image, objects=objects)
 
 
 def box_samples(
-    scenes: Iterable[Scene | LeftOut | UserError],
+    images: Iterable[LabelledImage | UserError],
     task: BoxTask,
-    known: Sequence[str],
+    known_classes: Sequence[str],
     classes: Sequence[str] | None,
     absent: float,
     points: bool,
 ) -> Iterator[Item]:
-    """`absent` is the chance of a question about a class that the image lacks. An empty image always gets one."""
-    if unknown := sorted(set(classes or []) - set(known)):
-        raise UserError(f"classes: there is no {unknown[0]!r}; choose from {', '.join(known)}")
-    names = list(classes or known)
-    wanted = set(names)
-    for scene in scenes:
-        if not isinstance(scene, Scene):
-            yield scene
+    """Yields a detection row for each image, or a grounding or counting row for each class in each image.
+
+    `classes` picks some of the `known_classes`. `absent` is the chance of one more question, about a class that the
+    image lacks. An empty image always gets one.
+    """
+    unknown = sorted(set(classes or []) - set(known_classes))
+    if unknown:
+        raise UserError(f"classes: there is no {unknown[0]!r}; choose from {', '.join(known_classes)}")
+    class_names = list(classes or known_classes)
+    wanted = set(class_names)
+    for image in images:
+        if isinstance(image, UserError):
+            yield image
             continue
-        present = defaultdict(list)
-        for thing in scene.things:
-            if thing.label in wanted:
-                present[thing.label].append(thing)
-        if others := len(scene.things) - sum(map(len, present.values())):
-            yield LeftOut("boxes of other classes", others)
-        if task == "detection" and len(names) <= _MOST_CLASSES_NAMED:
-            yield _detection(scene, present, names)
-            continue
-        rng, blank = Random(scene.id), Sample(task=task, images=[scene.image], origin=scene.origin)
-        lacking = [name for name in names if name not in present]
+        by_class = defaultdict(list)
+        unwanted = 0
+        for labelled in image.objects:
+            if labelled.label in wanted:
+                by_class[labelled.label].append(labelled)
+            else:
+                unwanted += 1
+        if unwanted:
+            yield LeftOut("boxes of other classes", unwanted)
         if task == "detection":
-            decoys = rng.sample(lacking, max(0, _MOST_CLASSES_NAMED - len(present)))
-            yield _detection(scene, present, sorted([*present, *decoys]))
+            yield _detection(image, by_class, class_names)
             continue
-        if lacking and (not present or rng.random() < absent):
-            present[rng.choice(lacking)] = []
-        for name, things in present.items():
-            sample = replace(blank, id=f"{scene.id}-{name}")
-            yield _grounding(sample, name, things) if task == "grounding" else _counting(sample, name, things, points)
+        rng = Random(image.id)
+        absent_classes = [name for name in class_names if name not in by_class]
+        if absent_classes and (not by_class or rng.random() < absent):
+            by_class[rng.choice(absent_classes)] = []
+        for name, objects in by_class.items():
+            sample = Sample(id=f"{image.id}-{name}", task=task, images=[image.path], origin=image.origin)
+            if task == "grounding":
+                yield _grounding(sample, name, objects)
+            else:
+                yield _counting(sample, name, objects, points)
 
 
-def _detection(scene: Scene, present: dict[str, list[Thing]], names: list[str]) -> Sample:
+def _detection(image: LabelledImage, by_class: dict[str, list[LabelledBox]], class_names: list[str]) -> Sample:
+    """Returns a detection row. Its question names absent classes too, so that it gives nothing away."""
+    if len(class_names) > _MOST_CLASSES_NAMED:
+        absent_classes = [name for name in class_names if name not in by_class]
+        decoys = Random(image.id).sample(absent_classes, max(0, _MOST_CLASSES_NAMED - len(by_class)))
+        class_names = sorted([*by_class, *decoys])
     answer = []
-    for thing in (thing for things in present.values() for thing in things):
-        more: dict[str, Any] = {"crowd": True} if thing.crowd else {}
-        answer.append(
-            {"label": thing.label, "box": tidy(thing.box)} | more | ({"area": thing.area} if thing.area else {})
-        )
-    question = f"Detect all objects of these classes: {', '.join(names)}."
+    for objects in by_class.values():
+        for labelled in objects:
+            item: dict[str, Any] = {"label": labelled.label, "box": round_coordinates(labelled.box)}
+            if labelled.crowd:
+                item["crowd"] = True
+            if labelled.area:
+                item["area"] = labelled.area
+            answer.append(item)
+    question = f"Detect all objects of these classes: {', '.join(class_names)}."
     return Sample(
-        id=scene.id, task="detection", images=[scene.image], question=question, answer=answer, origin=scene.origin
+        id=image.id, task="detection", images=[image.path], question=question, answer=answer, origin=image.origin
     )
 
 
-def _grounding(sample: Sample, name: str, things: list[Thing]) -> Item:
-    if len(things) > 1 or any(thing.crowd for thing in things):
-        return LeftOut("boxes that their class's name does not single out", len(things))
-    return replace(sample, question=f"the {name}", answer=tidy(things[0].box) if things else None)
+def _grounding(sample: Sample, name: str, objects: list[LabelledBox]) -> Item:
+    if len(objects) > 1:
+        return LeftOut("boxes: their image has another object of the same class", len(objects))
+    if objects and objects[0].crowd:
+        return LeftOut("boxes: they are marked as a crowd or as difficult")
+    answer = round_coordinates(objects[0].box) if objects else None
+    return replace(sample, question=f"the {name}", answer=answer)
 
 
-def _counting(sample: Sample, name: str, things: list[Thing], points: bool) -> Item:
-    if any(thing.crowd for thing in things):
-        return LeftOut(
-            "boxes of classes that cannot be counted in their image, for a crowd or a difficult object", len(things)
-        )
-    centres = [tidy([(box[0] + box[2]) / 2, (box[1] + box[3]) / 2]) for box in (thing.box for thing in things)]
-    answer = {"count": len(things), "points": centres} if points else len(things)
-    return replace(sample, question=f'How many objects of the class "{name}" are in the image?', answer=answer)
-
-
-def tidy(values: Iterable[float]) -> list[float]:
-    """To two decimals, with whole numbers written as such."""
-    return [n / 100 if n % 100 else n // 100 for n in [round(100 * value) for value in values]]
+def _counting(sample: Sample, name: str, objects: list[LabelledBox], points: bool) -> Item:
+    if any(labelled.crowd for labelled in objects):
+        reason = "boxes: their image has a crowd or a difficult object of the same class, so the count is unknown"
+        return LeftOut(reason, len(objects))
+    question = f'How many objects of the class "{name}" are in the image?'
+    if not points:
+        return replace(sample, question=question, answer=len(objects))
+    centres = []
+    for labelled in objects:
+        left, top, right, bottom = labelled.box
+        centres.append(round_coordinates([(left + right) / 2, (top + bottom) / 2]))
+    return replace(sample, question=question, answer={"count": len(objects), "points": centres})

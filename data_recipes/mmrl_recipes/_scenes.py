@@ -1,7 +1,8 @@
-"""Coloured shapes on a plain ground, for the recipes that draw their own data."""
+"""Coloured shapes on a plain background, for the recipes that draw their own data."""
 
 import io
 from dataclasses import dataclass
+from itertools import product
 from random import Random
 
 from PIL import Image, ImageDraw
@@ -15,16 +16,19 @@ COLOURS = {
     "orange": (245, 130, 25),
     "black": (30, 30, 30),
 }
-WHITE = 255, 255, 255
-KINDS = "circle", "square", "triangle"
-_LOOKS = [(kind, colour) for kind in KINDS for colour in COLOURS]
+WHITE = (255, 255, 255)
+KINDS = ("circle", "square", "triangle")
+_LOOKS = list(product(KINDS, COLOURS))
+_Box = tuple[int, int, int, int]
 
 
 @dataclass(frozen=True)
 class Shape:
+    """One object of a generated picture."""
+
     kind: str
     colour: str
-    box: tuple[int, int, int, int]
+    box: _Box
 
     @property
     def name(self) -> str:
@@ -32,51 +36,72 @@ class Shape:
 
 
 def scatter(rng: Random, count: int, size: int) -> list[Shape]:
-    """Shapes that do not touch, no two alike. Their sizes do not depend on how many there are."""
+    """Returns shapes that do not touch, no two alike. Their sizes do not depend on how many there are."""
     looks = rng.sample(_LOOKS, count)
     sides = [round(size * rng.uniform(0.12, 0.26)) for _ in looks]
-    gap = size // 40
     for _ in range(10_000):
-        boxes: list[tuple[int, int, int, int]] = []
+        boxes: list[_Box] = []
         for side in sides:
-            places = ((rng.randint(gap, size - side - gap), rng.randint(gap, size - side - gap)) for _ in range(100))
-            candidates = ((x, y, x + side, y + side) for x, y in places)
-            if box := next((box for box in candidates if all(_apart(box, other, gap) for other in boxes)), None):
+            box = _free_box(rng, side, size, boxes)
+            if box is not None:
                 boxes.append(box)
         if len(boxes) == count:
             return [Shape(kind, colour, box) for (kind, colour), box in zip(looks, boxes, strict=True)]
-    raise ValueError(f"{count} shapes do not fit in one scene; ask for fewer")
+    raise ValueError(f"{count} shapes do not fit in one picture; lower `max_objects`")
+
+
+def _free_box(rng: Random, side: int, size: int, taken: list[_Box]) -> _Box | None:
+    """Returns a random square that keeps clear of the taken boxes, or None if 100 tries find none."""
+    gap = size // 40
+    for _ in range(100):
+        left = rng.randint(gap, size - side - gap)
+        top = rng.randint(gap, size - side - gap)
+        box = (left, top, left + side, top + side)
+        if all(_are_apart(box, other, gap) for other in taken):
+            return box
+    return None
+
+
+def _are_apart(first: _Box, second: _Box, gap: int) -> bool:
+    apart_in_x = first[2] + gap <= second[0] or second[2] + gap <= first[0]
+    apart_in_y = first[3] + gap <= second[1] or second[3] + gap <= first[1]
+    return apart_in_x or apart_in_y
 
 
 def on_grid(rng: Random, count: int, size: int, grid: int) -> list[Shape]:
-    """Shapes that each fill a cell, no two alike."""
+    """Returns shapes that each fill a cell, no two alike."""
     if count > grid**2:
-        raise ValueError(f"{count} shapes do not fit in {grid} x {grid} cells; ask for fewer, or raise `grid`")
-    cell, gap = size // grid, max(1, size // grid // 12)
-    corners = [(number % grid * cell, number // grid * cell) for number in rng.sample(range(grid**2), count)]
-    boxes = [(left + gap, top + gap, left + cell - gap, top + cell - gap) for left, top in corners]
-    return [Shape(kind, colour, box) for (kind, colour), box in zip(rng.sample(_LOOKS, count), boxes, strict=True)]
+        raise ValueError(f"{count} shapes do not fit in {grid} x {grid} cells; lower `max_objects`, or raise `grid`")
+    cell_size = size // grid
+    gap = max(1, cell_size // 12)
+    cells = rng.sample(range(grid**2), count)
+    looks = rng.sample(_LOOKS, count)
+    shapes = []
+    for cell, (kind, colour) in zip(cells, looks, strict=True):
+        left = cell % grid * cell_size
+        top = cell // grid * cell_size
+        shapes.append(Shape(kind, colour, (left + gap, top + gap, left + cell_size - gap, top + cell_size - gap)))
+    return shapes
 
 
-def _apart(first: tuple[int, ...], second: tuple[int, ...], gap: int) -> bool:
-    return any(first[axis + 2] + gap <= second[axis] or second[axis + 2] + gap <= first[axis] for axis in (0, 1))
-
-
-def paint(shapes: list[Shape], size: int, ground: tuple[int, ...] = WHITE) -> Image.Image:
-    image = Image.new("RGB", (size, size), ground)
+def draw_shapes(shapes: list[Shape], size: int, background: tuple[int, ...] = WHITE) -> Image.Image:
+    image = Image.new("RGB", (size, size), background)
     pen = ImageDraw.Draw(image)
     for shape in shapes:
+        colour = COLOURS[shape.colour]
         left, top, right, bottom = shape.box
-        right, bottom = right - 1, bottom - 1  # Pillow includes the far corner
+        right -= 1  # Pillow includes the far corner
+        bottom -= 1
         if shape.kind == "triangle":
-            pen.polygon([(left, bottom), (right, bottom), ((left + right) // 2, top)], fill=COLOURS[shape.colour])
+            pen.polygon([(left, bottom), (right, bottom), ((left + right) // 2, top)], fill=colour)
+        elif shape.kind == "circle":
+            pen.ellipse((left, top, right, bottom), fill=colour)
         else:
-            fill = pen.ellipse if shape.kind == "circle" else pen.rectangle
-            fill((left, top, right, bottom), fill=COLOURS[shape.colour])
+            pen.rectangle((left, top, right, bottom), fill=colour)
     return image
 
 
-def png(image: Image.Image) -> bytes:
+def to_png(image: Image.Image) -> bytes:
     file = io.BytesIO()
     image.save(file, "PNG", compress_level=3)
     return file.getvalue()

@@ -12,17 +12,26 @@ _MOST_CLASSES_NAMED = 100
 
 
 def class_folders(root: Path, question: str = "Which class does this belong to?") -> Iterator[Sample | LeftOut]:
-    """The prompt lists the classes, unless there are more than 100."""
+    """Yields a classification row for each file. The prompt lists the classes, unless there are more than 100."""
     items = list(media_folder(root))
-    names = sorted({each.id.partition("/")[0] for each in items if isinstance(each, Sample) and "/" in each.id})
-    nested = {each.id.partition("/")[0] for each in items if isinstance(each, Sample) and each.id.count("/") > 1}
-    refuse_mixed_splits(root, nested, root / "train")
-    if len(names) < 2:
+    paths = [item.id.split("/") for item in items if isinstance(item, Sample)]  # an id is a path below the root
+    # With root/train/cat and root/test/cat, the splits would be taken for the classes.
+    refuse_mixed_splits(root, {parts[0] for parts in paths if len(parts) > 2}, root / "train")
+    class_names = sorted({parts[0] for parts in paths if len(parts) > 1})
+    if len(class_names) < 2:
         raise UserError(f"{root} should hold a folder of media for each of two or more classes")
-    choices = names if len(names) <= _MOST_CLASSES_NAMED else []
+    choices = class_names if len(class_names) <= _MOST_CLASSES_NAMED else []
     for item in items:
-        if isinstance(item, Sample) and "/" in item.id:
-            task, name = "video_qa" if item.videos else "vqa", item.id.partition("/")[0]
-            yield replace(item, task=task, question=question, answer=name, choices=choices, verifier={"kind": "class"})
+        if isinstance(item, LeftOut):
+            yield item
+        elif "/" not in item.id:
+            yield LeftOut("files outside any class's folder")
         else:
-            yield item if isinstance(item, LeftOut) else LeftOut("files outside any class's folder")
+            yield replace(
+                item,
+                task="video_qa" if item.videos else "vqa",
+                question=question,
+                answer=item.id.split("/")[0],
+                choices=choices,
+                verifier={"kind": "class"},
+            )

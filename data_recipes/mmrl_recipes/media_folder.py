@@ -8,10 +8,12 @@ from mmrl_recipes._folders import IMAGES, VIDEOS, files_in
 
 
 def media_folder(root: Path) -> Iterator[Sample | LeftOut]:
+    """Yields a jigsaw row for each file, whose id is its path below `root`."""
     for path in files_in(root):
-        name, suffix = path.relative_to(root).as_posix(), path.suffix.lower()
-        if suffix in IMAGES | VIDEOS:
-            images, videos = ([path], []) if suffix in IMAGES else ([], [Video(path)])
-            yield Sample(id=name, task="jigsaw", images=images, videos=videos, origin=str(path))
+        name = path.relative_to(root).as_posix()
+        if path.suffix.lower() in IMAGES:
+            yield Sample(id=name, task="jigsaw", images=[path], origin=str(path))
+        elif path.suffix.lower() in VIDEOS:
+            yield Sample(id=name, task="jigsaw", videos=[Video(path)], origin=str(path))
         else:
             yield LeftOut("files that are neither images nor videos")

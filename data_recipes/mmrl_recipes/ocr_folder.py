@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from mmrl import LeftOut, Sample, UserError, read_text
@@ -10,26 +10,41 @@ from mmrl_recipes._folders import IMAGES, files_in
 
 
 def ocr_folder(root: Path) -> Iterator[Sample | LeftOut | UserError]:
-    """`a.png` goes with `a.txt` or `a.gt.txt`, and so does `a.bin.png`."""
-    texts = defaultdict(list)
-    for file in files_in(root, {".txt"}):
+    """Yields an OCR row for each image. `a.png` goes with `a.txt` or `a.gt.txt`, and so does `a.bin.png`."""
+    text_files = files_in(root, {".txt"})
+    by_name = defaultdict(list)
+    for file in text_files:
         for name in {file.stem.lower(), Path(file.stem).stem.lower()}:
-            texts[file.parent, name].append(file)
-    unused = {file for files in texts.values() for file in files}
+            by_name[file.parent, name].append(file)
+    unused = set(text_files)
     for image in files_in(root, IMAGES):
-        stem = image.stem.lower()
-        # In `scan.1.png` the 1 tells it from `scan.2.png`; in `scan.bin.png` the bin does not.
-        found = texts.get((image.parent, stem)) or texts.get((image.parent, re.sub(r"\.[a-z]+$", "", stem)), [])
-        found = [file for file in found if file.name.lower().endswith(".gt.txt")] or found
-        unused -= set(found)
-        try:
-            if len(found) > 1:
-                raise UserError(f"{image}: {found[0].name} and {found[1].name} both fit it; remove one")
-            if not found or not (text := read_text(found[0]).strip()):
-                yield LeftOut("images whose text file is empty" if found else "images without a text file")
-                continue
-            name = image.relative_to(root).as_posix()
-            yield Sample(id=name, task="ocr", images=[image], answer=text, origin=str(found[0]))
-        except UserError as error:
-            yield error
+        files = _text_files_of(image, by_name)
+        unused -= set(files)
+        if not files:
+            yield LeftOut("images without a text file")
+        elif len(files) > 1:
+            yield UserError(f"{image}: both {files[0].name} and {files[1].name} could hold its text; remove one")
+        else:
+            yield _row(image, files[0], root)
     yield LeftOut("text files without an image", len(unused))
+
+
+def _text_files_of(image: Path, by_name: Mapping[tuple[Path, str], list[Path]]) -> list[Path]:
+    """Returns the text files that fit the image's name. A `.gt.txt` file wins over a plain one."""
+    stem = image.stem.lower()
+    # In `scan.1.png` the 1 tells it from `scan.2.png`; in `scan.bin.png` the bin does not.
+    short_stem = re.sub(r"\.[a-z]+$", "", stem)
+    files = by_name.get((image.parent, stem)) or by_name.get((image.parent, short_stem), [])
+    ground_truth_files = [file for file in files if file.name.lower().endswith(".gt.txt")]
+    return ground_truth_files or files
+
+
+def _row(image: Path, text_file: Path, root: Path) -> Sample | LeftOut | UserError:
+    try:
+        text = read_text(text_file).strip()
+    except UserError as error:
+        return error
+    if not text:
+        return LeftOut("images whose text file is empty")
+    name = image.relative_to(root).as_posix()
+    return Sample(id=name, task="ocr", images=[image], answer=text, origin=str(text_file))

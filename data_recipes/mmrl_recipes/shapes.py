@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import product
 from random import Random
 from typing import Annotated, Literal
 
 from pydantic import Field, PositiveInt
 
 from mmrl import Sample
-from mmrl_recipes._scenes import COLOURS, KINDS, WHITE, Shape, on_grid, paint, png, scatter
+from mmrl_recipes._scenes import COLOURS, KINDS, WHITE, Shape, draw_shapes, on_grid, scatter, to_png
 
 
 def shapes(
@@ -24,9 +25,11 @@ def shapes(
     blank: bool = False,
     grid: Annotated[int, Field(ge=2, le=8)] | None = None,
 ) -> Iterator[Sample]:
-    """Every number of objects is equally frequent. `blank` keeps the labels and paints nothing, as a control.
-    With `grid`, each shape fills one of grid x grid cells, which makes boxes far easier to learn. The ground is
-    then tinted at random, since so few arrangements would give the same pictures again and again.
+    """Yields pictures of shapes, with a question for `task`. Every number of objects is equally frequent.
+
+    `blank` keeps the labels and draws nothing, as a control. With `grid`, each shape fills one of grid x grid cells,
+    which makes boxes far easier to learn. The background is then tinted at random, since so few arrangements would give
+    the same pictures again and again.
 
     For grounding, `images` spreads the objects over several images and `absent` is the share of phrases that fit
     nothing. For counting, `points` adds each object's centre to the label.
@@ -37,52 +40,70 @@ def shapes(
         raise ValueError("`images` and `absent` are for grounding, and `points` is for counting")
     for number in range(count):
         rng = Random(f"shapes {seed} {number}")
-        objects = min_objects + number % (max_objects - min_objects + 1)
-        scene = on_grid(rng, objects, size, grid) if grid else scatter(rng, objects, size)
-        homes = [rng.randrange(images) for _ in scene]
-        shown = [[] if blank else [s for s, home in zip(scene, homes, strict=True) if home == n] for n in range(images)]
-        if task == "grounding":
-            problem = _absent(scene, rng) if rng.random() < absent else _grounding(scene[0], homes[0], images)
+        object_count = min_objects + number % (max_objects - min_objects + 1)
+        scene = on_grid(rng, object_count, size, grid) if grid else scatter(rng, object_count, size)
+        image_of = {shape: rng.randrange(images) for shape in scene}
+
+        if task == "counting":
+            problem = _counting(scene, points)
+        elif task == "detection":
+            problem = _detection(scene)
+        elif task == "vqa":
+            problem = _vqa(scene, rng)
+        elif rng.random() < absent:
+            problem = Sample(question=f"the {_absent_name(scene, rng)}", answer=None)
         else:
-            problem = _counting(scene, points) if task == "counting" else _PROBLEMS[task](scene, rng)
-        ground = tuple(rng.randint(232, 255) for _ in WHITE) if grid else WHITE
-        pictures = [png(paint(each, size, ground)) for each in shown]
+            problem = _grounding(scene[0], image_of[scene[0]], images)
+
+        background: tuple[int, ...] = WHITE
+        if grid:
+            background = tuple(rng.randint(232, 255) for _ in range(3))
+        pictures = []
+        for image in range(images):
+            shown = [shape for shape in scene if image_of[shape] == image and not blank]
+            pictures.append(to_png(draw_shapes(shown, size, background)))
         yield replace(problem, id=f"{seed}-{number}", task=task, images=pictures)
 
 
 def _counting(scene: list[Shape], points: bool) -> Sample:
-    centres = [[(box[0] + box[2]) / 2, (box[1] + box[3]) / 2] for box in (shape.box for shape in scene)]
-    answer = {"count": len(scene), "points": centres} if points else len(scene)
-    return Sample(question="How many shapes are in the image?", answer=answer)
+    question = "How many shapes are in the image?"
+    if not points:
+        return Sample(question=question, answer=len(scene))
+    centres = []
+    for shape in scene:
+        left, top, right, bottom = shape.box
+        centres.append([(left + right) / 2, (top + bottom) / 2])
+    return Sample(question=question, answer={"count": len(scene), "points": centres})
 
 
-def _grounding(shape: Shape, home: int, images: int) -> Sample:
-    answer = {"image": home, "box": list(shape.box)} if images > 1 else list(shape.box)
+def _grounding(shape: Shape, image: int, image_count: int) -> Sample:
+    answer = {"image": image, "box": list(shape.box)} if image_count > 1 else list(shape.box)
     return Sample(question=f"the {shape.name}", answer=answer)
 
 
-def _absent(scene: list[Shape], rng: Random) -> Sample:
-    names = {f"{colour} {kind}" for colour in COLOURS for kind in KINDS} - {shape.name for shape in scene}
-    return Sample(question=f"the {rng.choice(sorted(names))}", answer=None)
-
-
-def _detection(scene: list[Shape], rng: Random) -> Sample:
-    objects = [{"label": shape.kind, "box": list(shape.box)} for shape in sorted(scene, key=lambda shape: shape.box)]
+def _detection(scene: list[Shape]) -> Sample:
+    left_to_right = sorted(scene, key=lambda shape: shape.box)
+    objects = [{"label": shape.kind, "box": list(shape.box)} for shape in left_to_right]
     return Sample(question="Detect every circle, square and triangle.", answer=objects)
 
 
 def _vqa(scene: list[Shape], rng: Random) -> Sample:
-    """Questions of four kinds: choice, yes or no, number and short text."""
-    leftmost, kind = min(scene, key=lambda shape: shape.box), rng.choice(KINDS)
-    asked = scene[0].name if rng.random() < 0.5 else _absent(scene, rng).question.removeprefix("the ")
-    present = any(shape.name == asked for shape in scene)
+    """Returns a question of one of four kinds: choice, yes or no, number and short text."""
+    leftmost = min(scene, key=lambda shape: shape.box)
+    kind = rng.choice(KINDS)
+    of_that_kind = [shape for shape in scene if shape.kind == kind]
+    is_present = rng.random() < 0.5
+    name = scene[0].name if is_present else _absent_name(scene, rng)
     questions = [
         Sample(question="What is the leftmost shape?", choices=KINDS, answer="ABC"[KINDS.index(leftmost.kind)]),
-        Sample(question=f"Is there any {asked}?", answer="yes" if present else "no"),
-        Sample(question=f"How many {kind}s are there?", answer=sum(shape.kind == kind for shape in scene)),
+        Sample(question=f"Is there any {name}?", answer="yes" if is_present else "no"),
+        Sample(question=f"How many {kind}s are there?", answer=len(of_that_kind)),
         Sample(question="What colour is the leftmost shape?", answer=leftmost.colour),
     ]
     return rng.choice(questions)
 
 
-_PROBLEMS = {"detection": _detection, "vqa": _vqa}
+def _absent_name(scene: list[Shape], rng: Random) -> str:
+    """Returns the name of a shape that the scene lacks, such as "red circle"."""
+    all_names = {f"{colour} {kind}" for colour, kind in product(COLOURS, KINDS)}
+    return rng.choice(sorted(all_names - {shape.name for shape in scene}))

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 from string import ascii_uppercase
 from typing import Any, Literal, get_args
@@ -40,78 +41,98 @@ def table(
     answer_index: Literal[0, 1] | None = None,
     decimal: Literal[".", ","] | None = None,
 ) -> Iterator[Sample | UserError]:
-    """`columns` gives the column behind each field, or several for a list such as `choices`.
+    """Yields a sample for each row of the file at `path`, or of the Hugging Face `dataset`.
 
-    `question` is one for all rows. `answer_index` says that answers number the choices, from 0 or from 1.
+    `columns` gives the column behind each field, or several for a list such as `choices`. `question` is one for all
+    rows. `answer_index` says that answers number the choices, from 0 or from 1. `decimal` is the answers' decimal mark.
     """
-    mapping = columns or {}
-    needed = [name for each in mapping.values() for name in ([each] if isinstance(each, str) else each)]
-    used = (
-        {name.lower() for name in needed}
-        | {*mapping}
-        | {f"{field}s" for field in mapping}
-        | {field[:-1] for field in mapping}
-    )
-
-    def convert(row: Row) -> dict[str, Any]:
-        fields = {name: value for name, value in row.items() if name.strip().lower() not in used}
-        fields = {name.lower() if name.lower() in get_args(Field) else name: value for name, value in fields.items()}
-        for field, source in mapping.items():
-            cells = row.require(source) if isinstance(source, str) else [row.require(name) for name in source]
-            fields[field] = cells if isinstance(source, str) else _filled(cells)
-        fields |= {name: value for name, value in [("task", task), ("question", question)] if value}
-        if "answer" in fields:
-            fields["answer"] = _answer(fields["answer"], answer_index, decimal)
-        return fields
-
     if (path is None) == (dataset is None):
         raise UserError("give either `path` or `dataset`")
     if path and (subset or split != "train"):
         raise UserError("`subset` and `split` are for a `dataset`; with `path`, name that split's files")
+    mapping = columns or {}
+    mapped_columns = []
+    for source in mapping.values():
+        mapped_columns += [source] if isinstance(source, str) else source
+    # The other columns are passed on, unless a mapped field takes their name: `images` also replaces `image`.
+    replaced = {name.lower() for name in mapped_columns}
+    for field in mapping:
+        replaced |= {field, f"{field}s", field[:-1]}
+
+    def convert(row: Row) -> dict[str, Any]:
+        fields = {}
+        for name, cell in row.items():
+            if name.strip().lower() not in replaced:
+                is_field = name.lower() in get_args(Field)
+                fields[name.lower() if is_field else name] = cell
+        for field, source in mapping.items():
+            if isinstance(source, str):
+                fields[field] = row.require(source)
+            else:
+                fields[field] = _filled_cells([row.require(name) for name in source])
+        if task:
+            fields["task"] = task
+        if question:
+            fields["question"] = question
+        if "answer" in fields:
+            if answer_index is not None:
+                fields["answer"] = _choice_letter(fields["answer"], answer_index)
+            elif decimal:
+                fields["answer"] = _with_decimal_point(fields["answer"], decimal)
+        return fields
+
     if path:
-        yield from convert_files(path, media, convert, [*needed, *get_args(Field)])
+        yield from convert_files(path, media, convert, [*mapped_columns, *get_args(Field)])
     else:
-        yield from convert_rows(_hub_rows(str(dataset), subset, split), media or Path.cwd(), convert)
+        yield from convert_rows(_dataset_rows(str(dataset), subset, split), media or Path.cwd(), convert)
 
 
-def _filled(cells: list[Any]) -> list[Any]:
+def _filled_cells(cells: list[Any]) -> list[Any]:
+    """Returns the cells without the empty ones at the end, as for a question with fewer choices."""
     filled = [cell for cell in cells if cell not in (None, "")]
     if filled != cells[: len(filled)]:
         raise UserError("an empty cell comes before a filled one, which would shift the letters; fill or move it")
     return filled
 
 
-def _answer(cell: Any, first: int | None, decimal: str | None) -> Any:
-    if first is not None:
-        if not 0 <= (index := int(cell) - first) < len(ascii_uppercase):
-            raise UserError(f"the answer {cell} is not the number of a choice, counted from {first}")
-        return ascii_uppercase[index]
-    if decimal and isinstance(cell, str) and re.fullmatch(r"-?[\d.,]+%?", cell):
-        return (
-            cell.replace(".", "").replace(",", ".")
-            if decimal == "," and re.search(r",|^-?[1-9]\d{0,2}(\.\d{3})+%?$", cell)
-            else "".join(cell)
-        )
-    return cell
+def _choice_letter(cell: Any, first_number: int) -> str:
+    index = int(cell) - first_number
+    if not 0 <= index < len(ascii_uppercase):
+        raise UserError(f"the answer {cell} is not the number of a choice, counted from {first_number}")
+    return ascii_uppercase[index]
 
 
-def _hub_rows(name: str, subset: str | None, split: str) -> Iterator[Row]:
+def _with_decimal_point(cell: Any, decimal: str) -> Any:
+    """Rewrites a number such as 1.234,5 as 1234.5 where the decimal mark is a comma. Other cells stay as they are."""
+    if not isinstance(cell, str) or not re.fullmatch(r"-?[\d.,]+%?", cell):
+        return cell
+    has_points_between_thousands = re.fullmatch(r"-?[1-9]\d{0,2}(\.\d{3})+%?", cell)
+    if decimal == "," and ("," in cell or has_points_between_thousands):
+        return cell.replace(".", "").replace(",", ".")
+    return str(cell)  # a plain str, which drops the reader's mark on a cell such as 1,234 that it found ambiguous
+
+
+def _dataset_rows(name: str, subset: str | None, split: str) -> Iterator[Row]:
+    """Yields the rows of a data set on the Hugging Face Hub, or of one saved to a folder."""
     try:
         import datasets
         from datasets import load_dataset  # which a mere folder called `datasets` lacks
     except ImportError:
         raise UserError("`dataset` needs the datasets package: pip install datasets") from None
-    saved = Path(name, "state.json").is_file() or Path(name, "dataset_dict.json").is_file()
-    data = datasets.load_from_disk(name) if saved else load_dataset(name, subset, split=split)
-    if isinstance(data, dict) and split not in data:
-        raise UserError(f"{name} has no split {split!r}; choose from {', '.join(data)}")
-    data = data[split] if isinstance(data, dict) else data
-    classes = {column: kind.names for column, kind in data.features.items() if isinstance(kind, datasets.ClassLabel)}
+    is_saved = Path(name, "state.json").is_file() or Path(name, "dataset_dict.json").is_file()
+    data = datasets.load_from_disk(name) if is_saved else load_dataset(name, subset, split=split)
+    if isinstance(data, dict):
+        if split not in data:
+            raise UserError(f"{name} has no split {split!r}; choose from {', '.join(data)}")
+        data = data[split]
+    class_names = {}
+    for column, feature in data.features.items():
+        if isinstance(feature, datasets.ClassLabel):
+            class_names[column] = feature.names
     # As Arrow, media comes as bytes or a path, and is not decoded.
-    rows = (row for batch in data.with_format("arrow").iter(32) for row in batch.to_pylist())
+    rows = chain.from_iterable(batch.to_pylist() for batch in data.with_format("arrow").iter(32))
     for number, cells in enumerate(rows, start=1):
-        named = {
-            column: names[cells[column]] if cells[column] in range(len(names)) else None
-            for column, names in classes.items()
-        }
-        yield Row(cells | named, f"{name}, row {number}")
+        for column, names in class_names.items():
+            class_number = cells[column]
+            cells[column] = names[class_number] if class_number in range(len(names)) else None
+        yield Row(cells, f"{name}, row {number}")

@@ -1,55 +1,80 @@
 """verl's Parquet files, and V-Triune's, which add a verifier and its weights to each row."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from mmrl import Row, Sample, UserError
-from mmrl_recipes._boxes import numbers, tidy
-from mmrl_recipes._headers import stored_shape
-from mmrl_recipes._records import convert_files, task_and_answer
+from mmrl_recipes._boxes import parse_numbers, round_coordinates
+from mmrl_recipes._headers import stored_shape, upright_size
+from mmrl_recipes._records import QA_TASKS, convert_files, task_and_answer
 
 
 def verl(
     path: Path, media: Path | None = None, task: str | None = None, bare_question: bool = False
 ) -> Iterator[Sample | UserError]:
-    """`bare_question` takes `extra_info.question` in place of a prompt written for another trainer's format."""
+    """Reads rows of `prompt` and `reward_model`.
+
+    `bare_question` takes `extra_info.question` in place of a prompt that was written for another trainer's format.
+    """
 
     def convert(row: Row) -> dict[str, Any]:
-        reward, info = row.require("reward_model"), row.get("extra_info") or {}
-        fields: dict[str, Any] = {"id": info.get("id", info.get("index")), "source": row.get("data_source")}
-        fields |= {"images": row.get("images"), "videos": row.get("videos")}
-        fields |= {"question": info["question"]} if bare_question else {"messages": row.require("prompt")}
-        named = task or ("detection" if reward.get("verifier") == "detection" else None)
-        fields |= task_and_answer(reward["ground_truth"], named, bool(row.get("videos")))
-        weights = {f"{part}_weight": reward.get(f"{part}_ratio") for part in ("accuracy", "format")}
-        fields["verifier"] = {name: weight for name, weight in weights.items() if weight is not None}
-        if reward.get("style") == "model" and not task and isinstance(fields["answer"], str):
+        reward_model = row.require("reward_model")
+        extra_info = row.get("extra_info") or {}
+        fields: dict[str, Any] = {
+            "id": extra_info.get("id", extra_info.get("index")),
+            "source": row.get("data_source"),
+            "images": row.get("images"),
+            "videos": row.get("videos"),
+        }
+        if bare_question:
+            fields["question"] = extra_info["question"]
+        else:
+            fields["messages"] = row.require("prompt")
+        row_task = "detection" if reward_model.get("verifier") == "detection" else None
+        fields |= task_and_answer(reward_model["ground_truth"], task or row_task, has_video=bool(fields["videos"]))
+        fields["verifier"] = _weights(reward_model)
+
+        if reward_model.get("style") == "model" and not task and isinstance(fields["answer"], str):
             # A sentence meant for a judge: its yes or no can be verified, and otherwise its words can be compared.
             verdict = re.match(r"(yes|no)[,.]", fields["answer"], re.IGNORECASE)
-            fields |= {"answer": verdict[1]} if verdict else {"task": "video_qa"}
-            fields["verifier"] |= {} if verdict else {"kind": "free_form"}
-        elif fields["task"] in ("vqa", "video_qa"):
+            if verdict:
+                fields["answer"] = verdict[1]
+            else:
+                fields["task"] = "video_qa"
+                fields["verifier"]["kind"] = "free_form"
+        elif fields["task"] in QA_TASKS:
             fields["verifier"]["tolerance"] = 0  # verl's verifiers compare numbers exactly
-        if (reward.get("verifier_parm") or {}).get("det_verifier_normalized") and fields["task"] in (
-            "detection",
-            "grounding",
-        ):
-            fields["answer"] = _in_pixels(
-                fields["answer"], Sample.from_row(fields, media or (path if path.is_dir() else path.parent))
-            )
+
+        verifier_settings = reward_model.get("verifier_parm") or {}
+        if verifier_settings.get("det_verifier_normalized") and fields["task"] in ("detection", "grounding"):
+            folder = path if path.is_dir() else path.parent
+            fields["answer"] = _in_pixels(fields["answer"], Sample.from_row(fields, media or folder))
         return fields
 
     return convert_files(path, media, convert)
 
 
+def _weights(reward_model: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns V-Triune's weights of a row under mmrl's names for them."""
+    options = {}
+    for part in ["accuracy", "format"]:
+        weight = reward_model.get(f"{part}_ratio")
+        if weight is not None:
+            options[f"{part}_weight"] = weight
+    return options
+
+
 def _in_pixels(answer: Any, sample: Sample) -> Any:
-    """V-Triune stores these boxes from 0 to 1000."""
-    size, orientation = stored_shape(sample.images[0])
-    sides = 2 * (size[::-1] if orientation > 4 else size)
+    """Converts a label whose boxes V-Triune stores from 0 to 1000."""
+    stored_size, orientation = stored_shape(sample.images[0])
+    width, height = upright_size(stored_size, orientation)
 
     def scaled(box: Any) -> list[float]:
-        return tidy(value * side / 1000 for value, side in zip(numbers(box, 4), sides, strict=True))
+        x1, y1, x2, y2 = parse_numbers(box, 4)
+        return round_coordinates([x1 * width / 1000, y1 * height / 1000, x2 * width / 1000, y2 * height / 1000])
 
-    return scaled(answer) if sample.task == "grounding" else [each | {"box": scaled(each["box"])} for each in answer]
+    if sample.task == "grounding":
+        return scaled(answer)
+    return [item | {"box": scaled(item["box"])} for item in answer]

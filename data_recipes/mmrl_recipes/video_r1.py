@@ -7,7 +7,7 @@ from typing import Any
 from mmrl import Row, Sample, UserError
 from mmrl_recipes._records import bare_answer, convert_files
 
-_OPTIONS: dict[str, dict[str, Any]] = {
+_OPTIONS: dict[str, dict[str, Any]] = {  # the task options for each `problem_type`
     "multiple choice": {"kind": "choice"},
     "numerical": {"kind": "number", "tolerance": 0},
     "regression": {"kind": "regression"},
@@ -17,26 +17,32 @@ _OPTIONS: dict[str, dict[str, Any]] = {
 
 
 def video_r1(path: Path, media: Path | None = None) -> Iterator[Sample | UserError]:
-    """Each row keeps its own type. An absolute path from another machine is looked for under `media`, by its ending."""
+    """Yields rows that are each scored as their `problem_type` says. `media` is the folder of the images and videos."""
 
     def convert(row: Row) -> dict[str, Any]:
-        kind = str(row.require("problem_type")).lower()
-        if kind not in _OPTIONS:
-            raise UserError(f"problem_type {kind!r} is none of {', '.join(_OPTIONS)}")
+        problem_type = str(row.require("problem_type")).lower()
+        if problem_type not in _OPTIONS:
+            raise UserError(f"problem_type {problem_type!r} is none of {', '.join(_OPTIONS)}")
+        media_field = "images" if row.get("data_type") == "image" else "videos"
         return {
             "id": row.get("problem_id"),
-            "task": "ocr" if kind == "ocr" else "video_qa",
-            "images" if row.get("data_type") == "image" else "videos": _located(row.require("path"), media),
+            "task": "ocr" if problem_type == "ocr" else "video_qa",
+            media_field: _local_path(row.require("path"), media),
             "question": row.require("problem"),
             "choices": row.get("options"),
             "answer": bare_answer(row.require("solution")),
-            "verifier": _OPTIONS[kind],
+            "verifier": _OPTIONS[problem_type],
         }
 
     return convert_files(path, media, convert)
 
 
-def _located(written: str, media: Path | None) -> str:
+def _local_path(written: str, media: Path | None) -> str:
+    """For an absolute path from another machine, returns its longest ending that exists under `media`."""
     parts = PurePosixPath(written.replace("\\", "/")).parts
-    endings = ("/".join(parts[start:]) for start in range(1, len(parts)) if media and parts[0] == "/")
-    return next((ending for ending in endings if media and (media / ending).is_file()), written)
+    if media and parts and parts[0] == "/":
+        for start in range(1, len(parts)):
+            ending = "/".join(parts[start:])
+            if (media / ending).is_file():
+                return ending
+    return written

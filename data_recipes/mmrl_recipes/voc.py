@@ -7,8 +7,18 @@ from typing import Any
 from defusedxml import DefusedXmlException, ElementTree
 
 from mmrl import LeftOut, UserError, read_text
-from mmrl_recipes._boxes import BoxTask, Item, LabelsOn, Scene, Share, Thing, box_samples, numbers, upright
-from mmrl_recipes._folders import IMAGES, ByName, child, files_in
+from mmrl_recipes._boxes import (
+    BoxTask,
+    Item,
+    LabelledBox,
+    LabelledImage,
+    LabelsOn,
+    Share,
+    box_samples,
+    parse_numbers,
+    with_upright_boxes,
+)
+from mmrl_recipes._folders import IMAGES, FileIndex, files_in, find_child
 
 
 def voc(
@@ -22,49 +32,66 @@ def voc(
     points: bool = False,
     labels_on: LabelsOn = "auto",
 ) -> Iterator[Item]:
-    """Give its `root`, or its folders of `annotations` and `images`. A difficult object counts as a crowd."""
-    if (root := root or (annotations and annotations.parent)) is None:
-        raise UserError("give `root`, the data set's folder")
-    annotations = annotations or child(root, "Annotations") or root
-    pictures = ByName(images or child(root, "JPEGImages", "images") or annotations, IMAGES)
-    files = files_in(annotations, {".xml"})
-    scenes = {file: _scene(file, pictures, labels_on) for file in files}
+    """Yields rows for `task`, from the data set's `root` or from its folders of `annotations` and `images`.
+
+    A difficult object counts as a crowd.
+    """
+    if root is None:
+        if annotations is None:
+            raise UserError("give `root`, the data set's folder")
+        root = annotations.parent
+    annotations = annotations or find_child(root, "Annotations") or root
+    image_files = FileIndex(images or find_child(root, "JPEGImages", "images") or annotations, IMAGES)
+    xml_files = files_in(annotations, {".xml"})
+    labelled_images = [_read_image(file, image_files, labels_on) for file in xml_files]
+
     # Classes come from every split, so that all splits ask the same question.
-    known = sorted({thing.label for scene in scenes.values() if isinstance(scene, Scene) for thing in scene.things})
-    chosen = list(scenes.values())
+    known_classes: set[str] = set()
+    for image in labelled_images:
+        if isinstance(image, LabelledImage):
+            known_classes.update(labelled.label for labelled in image.objects)
+
     if split:
-        by_stem, listed = {file.stem: scene for file, scene in scenes.items()}, _listed(root, split)
-        chosen = [
-            by_stem.get(name) or UserError(f"{annotations} has no {name}.xml, which {split} lists") for name in listed
-        ]
-        yield LeftOut("images of other splits", len(by_stem.keys() - set(listed)))
+        by_name = {file.stem: image for file, image in zip(xml_files, labelled_images, strict=True)}
+        names = _names_in_split(root, split)
+        labelled_images = []
+        for name in names:
+            if name in by_name:
+                labelled_images.append(by_name[name])
+            else:
+                labelled_images.append(UserError(f"{annotations} has no {name}.xml, which {split} lists"))
+        yield LeftOut("images of other splits", len(by_name.keys() - set(names)))
     else:
-        yield LeftOut("images without an XML file", max(0, len(pictures.paths) - len(files)))
-    yield from box_samples(chosen, task, known, classes, absent, points)
+        yield LeftOut("images without an XML file", max(0, len(image_files.paths) - len(xml_files)))
+    yield from box_samples(labelled_images, task, sorted(known_classes), classes, absent, points)
 
 
-def _listed(root: Path, split: str) -> list[str]:
-    folder = child(child(root, "ImageSets") or root, "Main") or root / "ImageSets/Main"
-    if (file := child(folder, f"{split}.txt")) is None:
+def _names_in_split(root: Path, split: str) -> list[str]:
+    image_sets = find_child(root, "ImageSets") or root
+    folder = find_child(image_sets, "Main") or root / "ImageSets/Main"
+    file = find_child(folder, f"{split}.txt")
+    if file is None:
         raise UserError(f"split: {folder} has no {split}.txt")
     return [line.strip() for line in read_text(file).split("\n") if line.strip()]
 
 
-def _scene(file: Path, pictures: ByName, labels_on: LabelsOn) -> Scene | UserError:
+def _read_image(file: Path, image_files: FileIndex, labels_on: LabelsOn) -> LabelledImage | UserError:
+    """Returns the image that an XML file describes, or an error that names the file."""
     try:
-        tree = _parse(file)
-        image = pictures.find(file.stem, PureWindowsPath(tree.findtext("filename", "").strip()).name)
-        declared = numbers([tree.findtext(f"size/{side}", "").strip() or 0 for side in ("width", "height")], 2)
-        return upright(
-            Scene(file.stem, image, list(map(_thing, tree.findall("object"))), str(file)), declared, labels_on
-        )
+        tree = _parse_xml(file)
+        written_name = PureWindowsPath(tree.findtext("filename", "").strip()).name
+        path = image_files.find(file.stem, written_name)
+        sides = [tree.findtext(f"size/{side}", "").strip() or 0 for side in ("width", "height")]
+        declared_size = parse_numbers(sides, 2)
+        objects = [_labelled_box(element) for element in tree.findall("object")]
+        return with_upright_boxes(LabelledImage(file.stem, path, objects, str(file)), declared_size, labels_on)
     except DefusedXmlException:
         return UserError(f"{file}: XML entities are not expanded; write their text out")
     except (ElementTree.ParseError, ValueError, LookupError) as error:
         return UserError(f"{file}: {error}")
 
 
-def _parse(file: Path) -> Any:
+def _parse_xml(file: Path) -> Any:
     try:
         text: str | bytes = read_text(file).lstrip()  # Windows tools save UTF-16 under a declaration of UTF-8
     except UserError:
@@ -75,8 +102,10 @@ def _parse(file: Path) -> Any:
     return tree
 
 
-def _thing(element: Any) -> Thing:
-    if not (name := element.findtext("name", "").strip()):
+def _labelled_box(element: Any) -> LabelledBox:
+    name = element.findtext("name", "").strip()
+    if not name:
         raise UserError("an <object> has no <name>")
-    box = numbers([element.findtext(f"bndbox/{side}") for side in ("xmin", "ymin", "xmax", "ymax")], 4)
-    return Thing(name, box, crowd=element.findtext("difficult", "").strip().lower() in ("1", "true"))
+    box = parse_numbers([element.findtext(f"bndbox/{side}") for side in ("xmin", "ymin", "xmax", "ymax")], 4)
+    is_difficult = element.findtext("difficult", "").strip().lower() in ("1", "true")
+    return LabelledBox(name, box, crowd=is_difficult)

@@ -7,9 +7,18 @@ from typing import Any, Literal
 import yaml
 
 from mmrl import LeftOut, UserError, read_text
-from mmrl_recipes._boxes import BoxTask, Item, Scene, Share, Thing, box_samples, numbers, turned
-from mmrl_recipes._folders import IMAGES, child, files_in
-from mmrl_recipes._headers import stored_shape
+from mmrl_recipes._boxes import (
+    BoxTask,
+    Item,
+    LabelledBox,
+    LabelledImage,
+    Share,
+    box_samples,
+    parse_numbers,
+    with_turned_boxes,
+)
+from mmrl_recipes._folders import IMAGES, files_in, find_child
+from mmrl_recipes._headers import stored_shape, upright_size
 
 
 def yolo(
@@ -21,78 +30,120 @@ def yolo(
     points: bool = False,
     labels_on: Literal["upright", "stored"] = "upright",
 ) -> Iterator[Item]:
-    """`config` is the data set's YAML file, or its folder. As in Ultralytics, an image with no label file is empty."""
-    config = child(config, "data.yaml", "dataset.yaml", "config.yaml") or config
-    settings, names = _settings(config)
+    """Yields rows for `task`. `config` is the data set's YAML file, or its folder.
+
+    As in Ultralytics, an image with no label file has no objects.
+    """
+    config = find_child(config, "data.yaml", "dataset.yaml", "config.yaml") or config
+    settings, class_names = _read_config(config)
     if not settings.get(split):
         raise UserError(f"{config} has no split {split!r}")
+    # A split is one entry or several, each a folder of images or a text file that lists some.
     entries = settings[split] if isinstance(settings[split], list) else [settings[split]]
-    images = [image for entry in entries for image in _images(config, str(settings.get("path") or "."), str(entry))]
-    labels = {image: _label_file(image) for image in images}
-    folders = {file.parent for file in labels.values() if file.is_file()}
-    if images and not folders:
-        raise UserError(f"no image has a label file; the first would be {labels[images[0]]}")
-    if not any(entry.lower().endswith(".txt") for entry in map(str, entries)):  # a list of images takes only some
-        found = {file for folder in folders for file in folder.glob("*.txt") if file.name != "classes.txt"}
-        yield LeftOut("label files without an image", len(found.difference(labels.values())))
-    scenes = (_scene(image, labels[image], names, labels_on, "kpt_shape" in settings) for image in images)
-    yield from box_samples(scenes, task, list(dict.fromkeys(names.values())), classes, absent, points)
+    images = []
+    for entry in entries:
+        images += _images_of_entry(config, str(settings.get("path") or "."), str(entry))
+    label_files = {image: _label_file(image) for image in images}
+    label_folders = {file.parent for file in label_files.values() if file.is_file()}
+    if images and not label_folders:
+        raise UserError(f"no image has a label file; the first would be {label_files[images[0]]}")
+
+    takes_whole_folders = not any(str(entry).lower().endswith(".txt") for entry in entries)
+    if takes_whole_folders:
+        present: set[Path] = set()
+        for folder in label_folders:
+            present.update(file for file in folder.glob("*.txt") if file.name != "classes.txt")
+        yield LeftOut("label files without an image", len(present - set(label_files.values())))
+
+    has_keypoints = "kpt_shape" in settings
+    labelled_images = (
+        _read_image(image, label_files[image], class_names, labels_on, has_keypoints) for image in images
+    )
+    known_classes = list(dict.fromkeys(class_names.values()))
+    yield from box_samples(labelled_images, task, known_classes, classes, absent, points)
 
 
-def _settings(config: Path) -> tuple[dict[str, Any], dict[int, str]]:
+def _read_config(config: Path) -> tuple[dict[str, Any], dict[int, str]]:
+    """Returns the YAML file's settings, and the name of each class by its number."""
     try:
         settings = yaml.load(read_text(config), yaml.BaseLoader)  # all text, so a class called "no" stays that
-        listed = settings["names"].items() if isinstance(settings["names"], dict) else enumerate(settings["names"])
-        names = {int(number): name for number, name in listed}
+        names = settings["names"]
+        numbered = names.items() if isinstance(names, dict) else enumerate(names)
+        class_names = {int(number): name for number, name in numbered}
     except (yaml.YAMLError, RecursionError) as error:
         raise UserError(f"{config} is not valid YAML ({error})") from None
     except (KeyError, TypeError):
         raise UserError(f"{config} should list the classes under `names`") from None
-    if isinstance(settings["names"], str) or not all(isinstance(name, str) for name in names.values()):
+    if isinstance(names, str) or not all(isinstance(name, str) for name in class_names.values()):
         raise UserError(f"{config} should list the classes under `names`")
-    return settings, names
+    return settings, class_names
 
 
-def _images(config: Path, base: str, entry: str) -> list[Path]:
-    base, entry = base.replace("\\", "/"), entry.replace("\\", "/")
+def _images_of_entry(config: Path, base: str, entry: str) -> list[Path]:
+    """Returns the images of one entry of a split. `base` is the config's `path`."""
+    base = base.replace("\\", "/")
+    entry = entry.replace("\\", "/")
     # `path` often names a folder on the author's machine, and Roboflow writes a needless "../".
-    places = [config.parent / base / entry, config.parent / entry, config.parent / entry.removeprefix("../")]
-    place = next((each for each in places if each.exists()), places[0])
+    candidates = [config.parent / base / entry, config.parent / entry, config.parent / entry.removeprefix("../")]
+    existing = [candidate for candidate in candidates if candidate.exists()]
+    place = existing[0] if existing else candidates[0]
     if not place.is_file():
         return files_in(place, IMAGES)
     return [place.parent / line.strip().replace("\\", "/") for line in read_text(place).split("\n") if line.strip()]
 
 
 def _label_file(image: Path) -> Path:
-    before, found, after = image.as_posix().rpartition("/images/")
-    file = (Path(before, "labels", after) if found else image).with_suffix(".txt")
-    return next((each for each in (file, file.with_suffix(".TXT"), image.with_suffix(".txt")) if each.is_file()), file)
+    """Returns the image's label file, in `labels/` or beside it. If it has none, returns where that would be."""
+    before, separator, after = image.as_posix().rpartition("/images/")
+    beside_image = image.with_suffix(".txt")
+    expected = Path(before, "labels", after).with_suffix(".txt") if separator else beside_image
+    for candidate in [expected, expected.with_suffix(".TXT"), beside_image]:
+        if candidate.is_file():
+            return candidate
+    return expected
 
 
-def _scene(image: Path, file: Path, names: dict[int, str], labels_on: str, has_keypoints: bool) -> Scene | UserError:
-    place = file
+def _read_image(
+    path: Path, label_file: Path, class_names: dict[int, str], labels_on: str, has_keypoints: bool
+) -> LabelledImage | UserError:
+    """Returns the image with its objects, or an error that names the label file."""
+    has_labels = label_file.is_file()
     try:
-        stored, orientation = stored_shape(image)
-        size, things = stored[::-1] if orientation > 4 and labels_on == "upright" else stored, []
-        for number, line in enumerate(read_text(file).split("\n") if file.is_file() else [], start=1):
-            place = Path(f"{file}, line {number}")
-            if line.strip():
-                things.append(_thing(line.split()[: 5 if has_keypoints else None], names, size))
+        stored_size, orientation = stored_shape(path)
+        lines = read_text(label_file).split("\n") if has_labels else []
     except UserError as error:
-        return UserError(f"{place}: {error}")
-    scene = Scene(image.stem, image, things, str(file if file.is_file() else image))
-    return turned(scene, stored, orientation) if labels_on == "stored" else scene
+        return UserError(f"{label_file}: {error}")
+    size = upright_size(stored_size, orientation) if labels_on == "upright" else stored_size
+    objects = []
+    for number, line in enumerate(lines, start=1):
+        cells = line.split()
+        if not cells:
+            continue
+        if has_keypoints:  # they follow the class and the box
+            cells = cells[:5]
+        try:
+            objects.append(_labelled_box(cells, class_names, size))
+        except UserError as error:
+            return UserError(f"{label_file}, line {number}: {error}")
+    image = LabelledImage(path.stem, path, objects, origin=str(label_file if has_labels else path))
+    if labels_on == "stored":
+        return with_turned_boxes(image, stored_size, orientation)
+    return image
 
 
-def _thing(cells: list[str], names: dict[int, str], size: tuple[int, int]) -> Thing:
-    """From `class x y width height`, or from a class and a polygon."""
-    kind, *values = numbers(cells, len(cells) if len(cells) > 5 and len(cells) % 2 else 5)
-    if kind not in names:
-        raise UserError(f"class {cells[0]} is not among the {len(names)} `names`")
+def _labelled_box(cells: list[str], class_names: dict[int, str], size: tuple[int, int]) -> LabelledBox:
+    """Reads `class x y width height`, or a class and the corners of a polygon."""
+    is_polygon = len(cells) > 5 and len(cells) % 2 == 1
+    class_number, *values = parse_numbers(cells, len(cells) if is_polygon else 5)
+    if class_number not in class_names:
+        raise UserError(f"class {cells[0]} is not among the {len(class_names)} `names`")
     if not all(-0.01 <= value <= 1.01 for value in values):
         raise UserError(f"YOLO coordinates run from 0 to 1, not {' '.join(cells[1:9])}")
-    if len(values) == 4:
+    if not is_polygon:
         x, y, width, height = values
         values = [x - width / 2, y - height / 2, x + width / 2, y + height / 2]
-    xs, ys = ([min(max(value, 0.0), 1.0) * side for value in values[axis::2]] for axis, side in enumerate(size))
-    return Thing(names[int(kind)], (min(xs), min(ys), max(xs), max(ys)))
+    image_width, image_height = size
+    values = [min(max(value, 0.0), 1.0) for value in values]
+    xs = [x * image_width for x in values[0::2]]
+    ys = [y * image_height for y in values[1::2]]
+    return LabelledBox(class_names[int(class_number)], (min(xs), min(ys), max(xs), max(ys)))
