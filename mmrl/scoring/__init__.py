@@ -1,1 +1,1 @@
-"""Turns completions into rewards, and sums rewards up as metrics."""
+"""Turns completions into rewards, and summarises rewards as metrics."""

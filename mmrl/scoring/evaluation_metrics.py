@@ -1,4 +1,4 @@
-"""The figures of an evaluation. `NAME/low` and `NAME/high` bound each one's 95% interval."""
+"""Computes the metrics of an evaluation. `NAME/low` and `NAME/high` are the ends of a metric's 95% interval."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -6,64 +6,92 @@ from statistics import fmean
 
 from mmrl.core.group import Group, is_right
 from mmrl.core.task import Task
-from mmrl.scoring.intervals import jackknife_intervals, mean_interval
-from mmrl.scoring.metrics import Columns, by_task, columns, prefixed, split
+from mmrl.scoring.intervals import Interval, jackknife_intervals, mean_interval
+from mmrl.scoring.metrics import Columns, by_task, prefixed, source_columns, split
 
 
 def evaluation_metrics(
     groups: Sequence[Group], tasks: Mapping[str, Task], task_intervals: bool = False
 ) -> dict[str, float]:
-    """`task_intervals` also bounds the tasks' own figures, such as AP, which takes twenty times as long as they do."""
+    """Returns the overall accuracy, and each source's means and task metrics.
+
+    Every mean has an interval. With `task_intervals`, so do the results of `Task.metrics`, such as AP. That takes
+    twenty times as long as computing them once.
+    """
     if not groups:
         return {}
-    metrics = _estimates({"eval/accuracy": [each.accuracy for group in groups for each in group.completions]})
-    for source, own in split(groups, lambda group: group.sample.source).items():
-        figures = _estimates(columns(own))
-        for prefix, rows in by_task(own).items():
-            measure = tasks[rows[0].sample.task].metrics
-            values = {
-                name: value
-                for name, value in measure(rows).items()
-                if not math.isclose(value, figures.get(prefix + name, math.nan))  # else it is a mean we already have
-            }
-            intervals = jackknife_intervals(rows, measure, values) if task_intervals and values else {}
-            for name, value in values.items():
-                for bound in "low", "high":
-                    figures.pop(f"{prefix}{name}/{bound}", None)
-                figures |= _with_bounds(prefix + name, value, intervals.get(name))
-        metrics |= prefixed(f"eval/{source}", figures)
+    accuracies = [completion.accuracy for group in groups for completion in group.completions]
+    metrics = _means_with_intervals({"eval/accuracy": accuracies})
+    for source, source_groups in split(groups, lambda group: group.sample.source).items():
+        metrics |= prefixed(f"eval/{source}", _source_metrics(source_groups, tasks, task_intervals))
     return metrics
 
 
 def pass_at_k_metrics(groups: Sequence[Group], ks: Sequence[int]) -> dict[str, float]:
-    sources = split(groups, lambda group: f"eval/{group.sample.source}") | {"eval": list(groups)}
-    return _estimates(
-        {f"{name}/pass@{k}": [_pass_at(k, each) for each in own] for name, own in sources.items() for k in ks}
-    )
+    """Returns pass@k for each source, and then for all sources together."""
+    groups_by_prefix = split(groups, lambda group: f"eval/{group.sample.source}")
+    groups_by_prefix["eval"] = list(groups)
+    columns: Columns = {}
+    for prefix, prefix_groups in groups_by_prefix.items():
+        for k in ks:
+            columns[f"{prefix}/pass@{k}"] = [_pass_at(k, group) for group in prefix_groups]
+    return _means_with_intervals(columns)
 
 
 def as_table(metrics: Mapping[str, float]) -> str:
+    """Formats the metrics for a terminal, one to a line, each with its interval."""
     names = [name for name in metrics if not name.endswith(("/low", "/high"))]
-    width = max(map(len, names))
-    rows = []
+    width = max(len(name) for name in names)
+    lines = [f"{'metric':<{width}}  {'value':>9}  95% interval"]
     for name in names:
-        interval = f"[{metrics[f'{name}/low']:.4f}, {metrics[f'{name}/high']:.4f}]" if f"{name}/low" in metrics else ""
-        rows.append(f"{name:<{width}}  {metrics[name]:9.4f}  {interval}")
-    return "\n".join([f"{'metric':<{width}}  {'value':>9}  95% interval", *rows])
+        interval = ""
+        if f"{name}/low" in metrics:
+            low = metrics[f"{name}/low"]
+            high = metrics[f"{name}/high"]
+            interval = f"[{low:.4f}, {high:.4f}]"
+        lines.append(f"{name:<{width}}  {metrics[name]:9.4f}  {interval}")
+    return "\n".join(lines)
+
+
+def _source_metrics(groups: Sequence[Group], tasks: Mapping[str, Task], task_intervals: bool) -> dict[str, float]:
+    """Returns one source's means, and the results of `Task.metrics` for each of its tasks."""
+    metrics = _means_with_intervals(source_columns(groups))
+    for prefix, task_groups in by_task(groups).items():
+        task = tasks[task_groups[0].sample.task]
+        task_values = {}
+        for name, value in task.metrics(task_groups).items():
+            repeats_a_mean = math.isclose(value, metrics.get(prefix + name, math.nan))
+            if not repeats_a_mean:
+                task_values[name] = value
+
+        intervals: dict[str, Interval] = {}
+        if task_intervals and task_values:
+            intervals = jackknife_intervals(task_groups, task.metrics, task_values)
+        for name, value in task_values.items():
+            # The task's value replaces a mean of the same name, so that mean's interval no longer applies.
+            metrics.pop(f"{prefix}{name}/low", None)
+            metrics.pop(f"{prefix}{name}/high", None)
+            metrics |= _with_interval(prefix + name, value, intervals.get(name))
+    return metrics
 
 
 def _pass_at(k: int, group: Group) -> float:
-    """The chance that k completions drawn from the group hold a right one (Chen et al., 2021)."""
-    wrong = sum(not is_right(completion, group) for completion in group.completions)
-    return 1 - math.comb(wrong, k) / math.comb(len(group.completions), k)
+    """Returns the chance that k completions picked from the group include a right one (Chen et al., 2021)."""
+    wrong = [completion for completion in group.completions if not is_right(completion, group)]
+    return 1 - math.comb(len(wrong), k) / math.comb(len(group.completions), k)
 
 
-def _estimates(columns: Columns) -> dict[str, float]:
-    figures: dict[str, float] = {}
+def _means_with_intervals(columns: Columns) -> dict[str, float]:
+    metrics: dict[str, float] = {}
     for name, values in columns.items():
-        figures |= _with_bounds(name, fmean(values), mean_interval(values, is_share=not name.startswith("length")))
-    return figures
+        mean = fmean(values)
+        interval = mean_interval(values, is_share=not name.startswith("length"))
+        metrics |= _with_interval(name, mean, interval)
+    return metrics
 
 
-def _with_bounds(name: str, value: float, interval: tuple[float, float] | None) -> dict[str, float]:
-    return {name: value} | ({f"{name}/low": interval[0], f"{name}/high": interval[1]} if interval else {})
+def _with_interval(name: str, value: float, interval: Interval | None) -> dict[str, float]:
+    if interval is None:
+        return {name: value}
+    low, high = interval
+    return {name: value, f"{name}/low": low, f"{name}/high": high}

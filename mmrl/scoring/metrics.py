@@ -1,4 +1,4 @@
-"""The figures of a training step."""
+"""Computes the metrics of a training step from its scored groups."""
 
 import re
 import time
@@ -8,11 +8,11 @@ from contextlib import contextmanager
 from dataclasses import replace
 from statistics import fmean
 
-from mmrl.algorithms.advantages import is_flat
-from mmrl.core.group import Group, is_right
+from mmrl.core.group import Completion, Group, is_flat, is_right
 
+# For each metric's name, the values that it is the mean of.
 Columns = dict[str, list[float]]
-# V-Triune's list, matched as whole words: "yet" is not in "Yeti".
+# V-Triune's list of reflection words. They are matched as whole words, so that "Yeti" does not count as "yet".
 _REFLECTION = re.compile(
     r"\b(?:re-?(?:check|evaluate|evaluation|examine|think)|(?:check|think|try) again|verify|wait|yet)\b", re.IGNORECASE
 )
@@ -33,62 +33,108 @@ class Stopwatch:
 
 
 def training_metrics(groups: Sequence[Group]) -> dict[str, float]:
-    """Of the model's own completions. A source with no group has no keys, so that its curves get no false zero."""
+    """Returns the step's means, over all groups and for each source.
 
-    def of_groups(groups: Sequence[Group]) -> dict[str, float]:
-        return {"flat_groups": fmean(is_flat(group.rewards) for group in groups)} if is_sampled else {}
+    Injected targets are left out, so the metrics describe the model. A supervised step samples nothing, and its metrics
+    describe the given completions. A source with no group in the step has no keys, so its curves get no false zero.
+    """
+    completions = _completions(groups)
+    given_count = sum(1 for completion in completions if completion.given)
+    has_sampled = given_count < len(completions)
+    if has_sampled:
+        groups = [_without_given(group) for group in groups]
 
-    sampled = [replace(group, completions=[each for each in group.completions if not each.given]) for group in groups]
-    injected = sum(each.given for group in groups for each in group.completions)
-    groups = sampled if (is_sampled := any(group.completions for group in sampled)) else groups
-    metrics = _means(_common_columns(groups)) | of_groups(groups)
-    for source, own in split(groups, lambda group: group.sample.source).items():
-        metrics |= prefixed(f"source/{source}", _means(columns(own)) | of_groups(own))
-    return metrics | ({"injected": injected} if is_sampled and injected else {})
+    metrics = _means(_common_columns(groups))
+    if has_sampled:
+        metrics["flat_groups"] = _flat_share(groups)
+    for source, source_groups in split(groups, lambda group: group.sample.source).items():
+        source_metrics = _means(source_columns(source_groups))
+        if has_sampled:
+            source_metrics["flat_groups"] = _flat_share(source_groups)
+        metrics |= prefixed(f"source/{source}", source_metrics)
+    if has_sampled and given_count:
+        metrics["injected"] = given_count
+    return metrics
 
 
-def columns(groups: Sequence[Group]) -> Columns:
-    """The values behind each of a source's means. A mean over no completions has no column."""
-    found: Columns = defaultdict(list)
-    for prefix, own in by_task(groups).items():
-        completions = [completion for group in own for completion in group.completions]
-        for name in dict.fromkeys(name for completion in completions for name in completion.parts):
-            # A completion that was never verified counts as 0. One verified without this part does not count.
-            counted = (each for each in completions if name in each.parts or each.answer is None or each.error)
-            found[prefix + name] = [each.parts.get(name, 0.0) for each in counted]
+def source_columns(groups: Sequence[Group]) -> Columns:
+    """Returns the values behind each of one source's means. A mean over no completions has no column."""
+    columns: Columns = defaultdict(list)
+    for prefix, task_groups in by_task(groups).items():
+        for name, values in _part_columns(_completions(task_groups)).items():
+            columns[prefix + name] = values
     for group in groups:
         for completion in group.completions:
             reflects = bool(_REFLECTION.search(completion.text))
-            found["reflection"].append(reflects)
-            found[f"accuracy_{'with' if reflects else 'without'}_reflection"].append(completion.accuracy)
-            found[f"length_{'right' if is_right(completion, group) else 'wrong'}"].append(completion.length)
-    return dict(found) | _common_columns(groups)
+            columns["reflection"].append(reflects)
+            accuracy_name = "accuracy_with_reflection" if reflects else "accuracy_without_reflection"
+            columns[accuracy_name].append(completion.accuracy)
+            length_name = "length_right" if is_right(completion, group) else "length_wrong"
+            columns[length_name].append(completion.length)
+    return dict(columns) | _common_columns(groups)
 
 
 def by_task(groups: Sequence[Group]) -> dict[str, list[Group]]:
-    """Keyed by the prefix that keeps tasks' figures apart, which is empty where there is one task."""
-    tasks = split(groups, lambda group: f"{group.sample.task}/")
-    return tasks if len(tasks) > 1 else {"": list(groups)}
+    """Splits groups by task. Each key is the prefix of that task's metrics: "TASK/", or "" if there is one task."""
+    groups_by_prefix = split(groups, lambda group: f"{group.sample.task}/")
+    if len(groups_by_prefix) > 1:
+        return groups_by_prefix
+    return {"": list(groups)}
 
 
 def split(groups: Sequence[Group], key: Callable[[Group], str]) -> dict[str, list[Group]]:
-    found = defaultdict(list)
+    """Returns the groups that have each key, in their original order."""
+    groups_by_key = defaultdict(list)
     for group in groups:
-        found[key(group)].append(group)
-    return found
+        groups_by_key[key(group)].append(group)
+    return groups_by_key
 
 
 def prefixed(prefix: str, metrics: Mapping[str, float]) -> dict[str, float]:
     return {f"{prefix}/{name}": float(value) for name, value in metrics.items()}
 
 
+def _part_columns(completions: Sequence[Completion]) -> Columns:
+    """Returns a column for each reward part that one of the completions has."""
+    columns: Columns = {}
+    for completion in completions:
+        for name in completion.parts:
+            columns.setdefault(name, [])
+    for name, values in columns.items():
+        for completion in completions:
+            # A completion that was never verified counts as 0. One that was verified without this part does not count.
+            if name in completion.parts:
+                values.append(completion.parts[name])
+            elif completion.answer is None or completion.error:
+                values.append(0.0)
+    return columns
+
+
 def _common_columns(groups: Sequence[Group]) -> Columns:
-    completions = [completion for group in groups for completion in group.completions]
-    fields = "reward", "accuracy", "format", "length", "truncated"
-    return {name: [getattr(each, name) for each in completions] for name in fields} | {
-        "parse_failures": [not each.parsed and not each.error for each in completions],
-        "verifier_errors": [bool(each.error) for each in completions],
+    """Returns the columns that every task has."""
+    completions = _completions(groups)
+    return {
+        "reward": [completion.reward for completion in completions],
+        "accuracy": [completion.accuracy for completion in completions],
+        "format": [completion.format for completion in completions],
+        "length": [completion.length for completion in completions],
+        "truncated": [completion.truncated for completion in completions],
+        "parse_failures": [not completion.parsed and not completion.error for completion in completions],
+        "verifier_errors": [bool(completion.error) for completion in completions],
     }
+
+
+def _completions(groups: Sequence[Group]) -> list[Completion]:
+    return [completion for group in groups for completion in group.completions]
+
+
+def _without_given(group: Group) -> Group:
+    sampled = [completion for completion in group.completions if not completion.given]
+    return replace(group, completions=sampled)
+
+
+def _flat_share(groups: Sequence[Group]) -> float:
+    return fmean(is_flat(group.rewards) for group in groups)
 
 
 def _means(columns: Columns) -> dict[str, float]:

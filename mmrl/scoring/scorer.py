@@ -1,10 +1,10 @@
-"""Turns completions into rewards."""
+"""Turns completions into rewards by running their tasks' verifiers."""
 
 import asyncio
 import inspect
 import math
 from collections import defaultdict, deque
-from collections.abc import Awaitable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pickle import PicklingError
@@ -17,119 +17,162 @@ from mmrl.core.task import Task, timeout_for
 from mmrl.core.worker import Worker
 from mmrl_rewards import extract_answer, has_thinking_format
 
-# A run stops when the verifier fails on most completions in this many of a task's latest groups.
-_FAILED_GROUPS, _LATEST_GROUPS = 8, 16
+# A group has failed if the verifier raised on most of its answers. A run stops once _MAX_FAILED_GROUPS of a task's
+# latest _RECENT_GROUPS have failed.
+_MAX_FAILED_GROUPS = 8
+_RECENT_GROUPS = 16
 
 
 class Scorer:
+    """Scores completions with their tasks' verifiers.
+
+    A completion on which the verifier raises gets a reward of 0. With `stop_on_errors`, a verifier that keeps raising
+    ends the run.
+    """
+
     def __init__(self, tasks: Mapping[str, Task], stop_on_errors: bool = True) -> None:
-        self._tasks, self._stop_on_errors = tasks, stop_on_errors
-        self._latest: dict[str, deque[bool]] = defaultdict(lambda: deque(maxlen=_LATEST_GROUPS))
-        self._worker = Worker()
-        self._reported: set[tuple[str, str]] = set()
+        self._tasks = tasks
+        self._stop_on_errors = stop_on_errors
+        self._worker = Worker()  # runs the verifiers that have a timeout
+        self._recent_failures: dict[str, deque[bool]] = defaultdict(lambda: deque(maxlen=_RECENT_GROUPS))  # by task
+        self._reported_errors: set[tuple[str, str]] = set()  # pairs of a task and an exception's type
 
     def score(self, groups: Sequence[Group], think_opened: Sequence[bool | None]) -> None:
-        """Fills in each completion's answer and scores."""
+        """Fills in each completion's answer and scores, in place.
+
+        `think_opened` says for each group whether its prompt already opened a `<think>` block. None means unknown.
+        """
         jobs = []
         for group, opened in zip(groups, think_opened, strict=True):
             for completion in group.completions:
                 completion.answer = extract_answer(completion.text, opened)
                 jobs.append((group, completion, opened))
-        outcomes = _settle([self._verify(group, completion) for group, completion, _ in jobs])
+        outcomes = _await_all([self._verify(group, completion) for group, completion, _ in jobs])
         for (group, completion, opened), outcome in zip(jobs, outcomes, strict=True):
             if isinstance(outcome, UserError):
                 raise UserError(f"{group.sample.origin or 'the sample'}: {outcome}")
-            _record(completion, outcome, group.context.options, opened)
+            _record_outcome(completion, outcome, group.context.options, opened)
         for group in groups:
             self._watch_errors(group)
 
     def compare(self, groups: Sequence[Group]) -> list[Group]:
-        """Lets each task's `score_batch` see all of its groups."""
+        """Passes each task's groups through its `score_batch`, and returns all groups in their original order."""
+        indices_by_task = defaultdict(list)
+        for index, group in enumerate(groups):
+            indices_by_task[group.sample.task].append(index)
+
         result = list(groups)
-        for name in dict.fromkeys(group.sample.task for group in groups):
-            numbers = [number for number, group in enumerate(groups) if group.sample.task == name]
-            shape = [(groups[number].sample.id, len(groups[number].completions)) for number in numbers]
-            scored = self._tasks[name].score_batch([groups[number] for number in numbers])
-            if [(group.sample.id, len(group.completions)) for group in scored or []] != shape:
-                raise UserError(
-                    f"task {name}: score_batch must return the groups that it was given, whole and in order"
-                )
-            if not all(math.isfinite(reward) for group in scored for reward in group.rewards):
-                raise UserError(f"task {name}: score_batch gave a reward that is not a finite number")
-            for number, group in zip(numbers, scored, strict=True):
-                result[number] = group
+        for task_name, indices in indices_by_task.items():
+            rescored = self._score_batch(task_name, [groups[index] for index in indices])
+            for index, group in zip(indices, rescored, strict=True):
+                result[index] = group
         return result
 
+    def _score_batch(self, task_name: str, groups: list[Group]) -> list[Group]:
+        """Calls a task's `score_batch`, and raises UserError if its result cannot be trained on."""
+        expected_shape = _shape(groups)
+        rescored = self._tasks[task_name].score_batch(groups)
+        if _shape(rescored or []) != expected_shape:
+            raise UserError(
+                f"task {task_name}: score_batch must return the groups that it was given, whole and in order"
+            )
+        for group in rescored:
+            if not all(math.isfinite(reward) for reward in group.rewards):
+                raise UserError(f"task {task_name}: score_batch gave a reward that is not a finite number")
+        return rescored
+
     def _verify(self, group: Group, completion: Completion) -> Any:
+        """Returns the verifier's outcome: its result, the exception that it raised, or an awaitable if it is async."""
         if completion.answer is None:
             return Score(0.0, parsed=False)
-        task, context = self._tasks[group.sample.task], replace(group.context, completion=completion)
+        task = self._tasks[group.sample.task]
+        context = replace(group.context, completion=completion)
         timeout = timeout_for(task, group.sample, context.options)
         try:
             if timeout is None:
                 return task.verify(completion.answer, group.sample, context)
             return self._worker.call(timeout, task.verify, completion.answer, group.sample, context)
         except PicklingError as error:
-            name = type(task).__name__
             return UserError(
-                f"{name} has a timeout, so it is copied to another process, but {error}; make that in verify"
+                f"{type(task).__name__} has a timeout, so it is copied to another process, but that failed: {error}. "
+                "Create that object inside `verify` instead of keeping it on the task"
             )
         except Exception as error:
             return error
 
     def _watch_errors(self, group: Group) -> None:
-        name = group.sample.task
+        """Reports each type of verifier error once, and raises UserError if the task's verifier keeps failing."""
+        task_name = group.sample.task
         errors = [completion.error for completion in group.completions if completion.error]
-        answered = sum(completion.answer is not None for completion in group.completions)
+        answered = [completion for completion in group.completions if completion.answer is not None]
         if answered:
-            self._latest[name].append(len(errors) > answered / 2)
+            has_failed = len(errors) > len(answered) / 2
+            self._recent_failures[task_name].append(has_failed)
         if not errors:
             return
+
         failure = f"failed on row {group.sample.id} of {group.sample.source} with {errors[0]}"
-        if self._stop_on_errors and sum(self._latest[name]) >= _FAILED_GROUPS:
-            raise UserError(f"the verifier of task {name} keeps failing; mend it or the rows. It last {failure}")
-        if (kind := (name, errors[0].partition(":")[0])) not in self._reported:
-            self._reported.add(kind)
-            consequence = "Such completions score 0 and count as verifier_errors."
-            notice(f"The verifier of task {name} {failure}. {consequence}", from_any_rank=True)
+        if self._stop_on_errors and self._recent_failures[task_name].count(True) >= _MAX_FAILED_GROUPS:
+            raise UserError(
+                f"the verifier of task {task_name} keeps failing; fix its `verify` or the rows. It last {failure}"
+            )
+        error_type = errors[0].partition(":")[0]
+        if (task_name, error_type) not in self._reported_errors:
+            self._reported_errors.add((task_name, error_type))
+            notice(
+                f"The verifier of task {task_name} {failure}. Such completions get a reward of 0, and the metric "
+                "verifier_errors gives their share.",
+                from_any_rank=True,
+            )
 
 
-def _settle(outcomes: list[Any]) -> list[Any]:
-    """Awaits the asynchronous verifiers together."""
+def _shape(groups: Sequence[Group]) -> list[tuple[str, int]]:
+    """Returns each group's row id and number of completions."""
+    return [(group.sample.id, len(group.completions)) for group in groups]
 
-    async def settle(outcome: Awaitable[Any]) -> Any:
-        return await outcome if inspect.isawaitable(outcome) else outcome
 
-    async def settle_all() -> list[Any]:
-        return await asyncio.gather(*map(settle, outcomes), return_exceptions=True)
-
-    if not any(map(inspect.isawaitable, outcomes)):
+def _await_all(outcomes: list[Any]) -> list[Any]:
+    """Replaces each awaitable with its result or its exception. They all run concurrently."""
+    if not any(inspect.isawaitable(outcome) for outcome in outcomes):
         return outcomes
-    with ThreadPoolExecutor(1) as pool:  # a notebook's own thread already runs a loop
-        return pool.submit(asyncio.run, settle_all()).result()
+
+    async def resolve(outcome: Any) -> Any:
+        if inspect.isawaitable(outcome):
+            return await outcome
+        return outcome
+
+    async def resolve_all() -> list[Any]:
+        return await asyncio.gather(*(resolve(outcome) for outcome in outcomes), return_exceptions=True)
+
+    # In a notebook this thread already runs an event loop, so the new loop needs a thread of its own.
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(asyncio.run, resolve_all()).result()
 
 
-def _record(completion: Completion, outcome: Any, options: Task.Options, think_opened: bool | None) -> None:
+def _record_outcome(completion: Completion, outcome: Any, options: Task.Options, think_opened: bool | None) -> None:
+    """Sets the completion's scores and reward from the verifier's outcome, or else its `error`."""
     try:
         score = _as_score(outcome)
     except Exception as error:
         completion.error = f"{type(error).__name__}: {error}"
         return
-    completion.accuracy, completion.parts = score.accuracy, dict(score.parts)
+    completion.accuracy = score.accuracy
+    completion.parts = dict(score.parts)
     completion.parsed = score.parsed and (bool(completion.answer) or score.accuracy > 0)
     well_formed = not options.thinking or has_thinking_format(completion.text, think_opened)
-    completion.format = float(completion.parsed and well_formed)
-    earned = options.accuracy_weight * completion.accuracy + options.format_weight * completion.format
-    completion.reward = earned / (options.accuracy_weight + options.format_weight)
+    completion.format = 1.0 if completion.parsed and well_formed else 0.0
+    weighted_sum = options.accuracy_weight * completion.accuracy + options.format_weight * completion.format
+    completion.reward = weighted_sum / (options.accuracy_weight + options.format_weight)
 
 
 def _as_score(outcome: Any) -> Score:
+    """Returns the outcome as a Score of plain floats. Raises it if it is an exception, or ValueError if invalid."""
     if isinstance(outcome, BaseException):
         raise outcome
     score = outcome if isinstance(outcome, Score) else Score(outcome)
     if not hasattr(score.accuracy, "__float__") or not 0 <= score.accuracy <= 1:
         raise ValueError(f"verify must return a Score or a number from 0 to 1, not {score.accuracy!r}")
     parts = {name: float(value) for name, value in score.parts.items()}
-    if not all(map(math.isfinite, parts.values())):
+    if not all(math.isfinite(value) for value in parts.values()):
         raise ValueError(f"the parts of a Score must be finite, not {parts}")
     return Score(float(score.accuracy), parts, bool(score.parsed))
