@@ -1,4 +1,4 @@
-"""The templates behind the report and the notebook views. Every value that they are given is escaped."""
+"""Renders the templates of the report and the notebook views. Every value that they are given is escaped."""
 
 from functools import cache
 from typing import Any
@@ -14,9 +14,11 @@ def render(template: str, **values: Any) -> str:
 
 
 def asset(name: str) -> str:
+    """Returns the text of a file in `templates/`, without rendering it."""
     environment = _environment()
     assert environment.loader
-    return environment.loader.get_source(environment, name)[0]
+    text, _, _ = environment.loader.get_source(environment, name)
+    return text
 
 
 @cache
@@ -27,5 +29,11 @@ def _environment() -> jinja2.Environment:
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
-        finalize=lambda value: printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value,
+        finalize=_escape_control_characters,
     )
+
+
+def _escape_control_characters(value: Any) -> Any:
+    if isinstance(value, str) and not isinstance(value, Markup):
+        return printable(value)
+    return value

@@ -1,8 +1,9 @@
-"""The README of an exported model."""
+"""Writes the README of an exported model."""
 
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import yaml
 
@@ -11,48 +12,85 @@ from mmrl.config.stages import stage_of_step, stages_of
 from mmrl.models.family import Family
 from mmrl.run.checkpoints import State
 
-MARK = "Exported by mmrl"
+MARK = "Exported by mmrl"  # `mmrl export --force` replaces only a folder whose README has these words
 
 
 def model_card(
     state: State, config: Config, family: Family, metrics: Sequence[Mapping[str, float]], is_adapter: bool
 ) -> str:
-    """It names no path of the machine that trained it, since a card is often published."""
-    on_the_hub = not Path(family.base_name).is_absolute() and not family.base_name.startswith("tiny:")
-    header = {"library_name": "peft" if is_adapter else "transformers", "pipeline_tag": "image-text-to-text"}
-    header |= {"base_model": family.base_name} if on_the_hub else {}
-    base = family.base_name if on_the_hub else Path(family.base_name).name
-    video, lora, stages = config.model.video, config.model.lora, stages_of(config)
-    reached = stage_of_step(stages, state.step)
-    last, methods = reached.config, [stage.config.algorithm.name for stage in stages[: reached.number + 1]]
-    sources = zip(last.data.train, state.rows, strict=True)
-    size = "" if last.algorithm.supervised else f" x {last.rollout.group_size} completions"
-    earlier = "".join(
-        f"{', '.join(each.name for each in stage.config.data.train)}, then " for stage in stages[: reached.number]
-    )
-    settings = {
-        "Data": earlier + ", ".join(f"{source.name} ({rows:,} rows)" for source, rows in sources),
-        "Method": f"{', then '.join(methods)}, {f'LoRA of rank {lora.rank}' if lora else 'all weights'}",
-        "Steps": f"{state.step}, {'the last ' * bool(earlier)}of {last.train.prompts_per_step} prompts{size}",
-        "Learning rate": f"{last.train.learning_rate:g}",
+    """Returns the card as Markdown. Cards are often published, so it names no path of the machine that trained it."""
+    header: dict[str, Any] = {
+        "library_name": "peft" if is_adapter else "transformers",
+        "pipeline_tag": "image-text-to-text",
+        "tags": ["mmrl", "reinforcement-learning"],
+    }
+    is_on_the_hub = not Path(family.base_name).is_absolute() and not family.base_name.startswith("tiny:")
+    if is_on_the_hub:
+        header["base_model"] = family.base_name
+    base_name = family.base_name if is_on_the_hub else Path(family.base_name).name
+    export_kind = "a LoRA adapter" if is_adapter else "a whole model"
+
+    lines = [
+        f"---\n{yaml.safe_dump(header)}---\n",
+        f"# {_escaped(base_name)}, trained on verifiable rewards\n",
+        f"{MARK} as {export_kind}. The base model's licence applies.\n",
+        "| Setting | Value |\n|---|---|",
+    ]
+    for name, value in _settings(state, config, family).items():
+        lines.append(f"| {name} | {_escaped(value)} |")
+    lines += _accuracy_table(metrics, state.step)
+    return "\n".join(lines) + "\n"
+
+
+def _settings(state: State, config: Config, family: Family) -> dict[str, str]:
+    """Describes how the model was trained, in the stages up to the checkpoint's."""
+    stages = stages_of(config)
+    last_stage = stage_of_step(stages, state.step)
+    last_config = last_stage.config
+    earlier_configs = [stage.config for stage in stages[: last_stage.number]]
+
+    data_by_stage = []
+    for stage_config in earlier_configs:
+        data_by_stage.append(", ".join(source.name for source in stage_config.data.train))
+    # The checkpoint has the numbers of rows only for its own stage.
+    counted_sources = zip(last_config.data.train, state.rows, strict=True)
+    data_by_stage.append(", ".join(f"{source.name} ({rows:,} rows)" for source, rows in counted_sources))
+
+    methods = [stage_config.algorithm.name for stage_config in [*earlier_configs, last_config]]
+    trained_weights = f"LoRA of rank {config.model.lora.rank}" if config.model.lora else "all weights"
+
+    step_size = f"of {last_config.train.prompts_per_step} prompts"
+    if not last_config.algorithm.supervised:
+        step_size += f" x {last_config.rollout.group_size} completions"
+    if earlier_configs:
+        step_size = f"the last {step_size}"
+
+    video = config.model.video
+    return {
+        "Data": ", then ".join(data_by_stage),
+        "Method": f"{', then '.join(methods)}, {trained_weights}",
+        "Steps": f"{state.step}, {step_size}",
+        "Learning rate": f"{last_config.train.learning_rate:g}",
         "Images": f"at most {config.model.max_pixels} pixels",
         "Video": f"at most {video.max_frames} frames of {video.max_pixels} pixels",
         "Coordinates": "pixels of the resized image" if family.speaks_pixels else "0 to 1000",
     }
-    lines = [
-        f"---\n{yaml.safe_dump(header | {'tags': ['mmrl', 'reinforcement-learning']})}---\n",
-        f"# {_plain(base)}, trained on verifiable rewards\n",
-        f"{MARK} as {'a LoRA adapter' if is_adapter else 'a whole model'}. The base model's licence applies.\n",
-        "| Setting | Value |\n|---|---|",
-        *(f"| {name} | {_plain(value)} |" for name, value in settings.items()),
-    ]
-    if metrics and metrics[-1]["step"] == state.step and "eval/accuracy" in metrics[-1]:
-        lines.append(f"\n| Held-out data | Before | Step {state.step} |\n|---|---|---|")
-        for name in (name for name in metrics[-1] if name.startswith("eval/") and name.endswith("/accuracy")):
-            before = f"{metrics[0][name]:.3f}" if metrics[0]["step"] == 0 and name in metrics[0] else ""
-            lines.append(f"| {_plain(name.removeprefix('eval/'))} | {before} | {metrics[-1][name]:.3f} |")
-    return "\n".join(lines) + "\n"
 
 
-def _plain(text: str) -> str:
-    return re.sub(r"[\\`*_\[\]<>|&]", lambda found: "\\" + found[0], " ".join(text.split()))
+def _accuracy_table(metrics: Sequence[Mapping[str, float]], step: int) -> list[str]:
+    """Returns the lines of a table of held-out accuracy before training and at `step`, if that step was evaluated."""
+    if not metrics or metrics[-1]["step"] != step or "eval/accuracy" not in metrics[-1]:
+        return []
+    before = metrics[0] if metrics[0]["step"] == 0 else {}
+    lines = [f"\n| Held-out data | Before | Step {step} |\n|---|---|---|"]
+    for name, accuracy in metrics[-1].items():
+        if name.startswith("eval/") and name.endswith("/accuracy"):
+            accuracy_before = f"{before[name]:.3f}" if name in before else ""
+            lines.append(f"| {_escaped(name.removeprefix('eval/'))} | {accuracy_before} | {accuracy:.3f} |")
+    return lines
+
+
+def _escaped(text: str) -> str:
+    """Puts the text on one line, and escapes what Markdown would read as markup."""
+    one_line = " ".join(text.split())
+    return re.sub(r"[\\`*_\[\]<>|&]", lambda match: "\\" + match[0], one_line)

@@ -1,4 +1,4 @@
-"""How samples, groups, metrics and runs draw themselves in Jupyter."""
+"""Renders samples, groups, metrics and runs as HTML for Jupyter."""
 
 import html
 from dataclasses import replace
@@ -18,56 +18,81 @@ from mmrl.reporting.report import report_html
 from mmrl.run.gallery_items import GalleryItem, gallery_item
 from mmrl_rewards import extract_answer
 
-_CELL_BYTES = 7_000_000  # of which the plotting library takes 5
-_MOST_GROUPS = 16
+_MAX_CELL_BYTES = 7_000_000  # the plotting library alone takes 5 MB
+_MAX_GROUPS = 16
 
 
 class DrawnGroups(list[Group]):
+    """A list of groups that a notebook shows with their pictures."""
+
     def _repr_html_(self) -> str:
         return groups_html(self)
 
 
 class Metrics(dict[str, float]):
+    """A dict of metrics that a notebook shows as a table."""
+
     def _repr_html_(self) -> str:
         return render("metrics.html", metrics=self)
 
 
 def run_html(folder: Path) -> str:
-    """In a frame of its own, so that the report's scripts and styles stay out of the notebook's."""
-    return render("frame.html", page=Markup(html.escape(report_html([folder], _CELL_BYTES))))
+    """Returns the run's report in an iframe, which keeps its scripts and styles apart from the notebook's."""
+    page = report_html([folder], _MAX_CELL_BYTES)
+    return render("frame.html", page=Markup(html.escape(page)))
 
 
 def groups_html(groups: list[Group]) -> str:
-    shown = list(map(_exhibit, groups[:_MOST_GROUPS]))
-    return render("cell.html", groups=shown, left_out=len(groups) - len(shown))
+    items = [_item_of_group(group) for group in groups[:_MAX_GROUPS]]
+    return render("cell.html", items=items, left_out=len(groups) - len(items))
 
 
 def sample_html(sample: Sample) -> str:
-    """With its label drawn on, in the image's own pixels, if its task can do that."""
-    task, question = _task(sample), "\n".join(each.content for each in sample.messages) or sample.question
-    question = "\n".join([question, *(f"- {choice}" for choice in sample.choices)])
+    """Shows a sample's media and question. If its task can draw, the label is drawn on the original image."""
+    task = _task_of(sample)
+    question = _question_text(sample)
     try:
-        sample = replace(sample, images=list(map(load_image, sample.images)))
+        sample = _with_loaded_images(sample)
         frames = [Frame.of(image.size, image.size) for image in sample.images]
         frames += [Frame(duration=video.duration()) for video in sample.videos]
         context = Context(task.Options.model_validate(sample.verifier), frames=frames)
-        label = [Completion("", answer=extract_answer(task.target(sample, context)))] if sample.labelled else []
+        # A task draws answers, so the label is passed to it as one.
+        completions = []
+        if sample.labelled:
+            completions.append(Completion("", answer=extract_answer(task.target(sample, context))))
     except Exception as error:
-        shown = gallery_item(Group(sample, Context(None), [], question), Task())
-        shown.fault = f"{type(error).__name__}: {error}"
+        item = gallery_item(Group(sample, Context(None), [], question), Task())
+        item.fault = f"{type(error).__name__}: {error}"
     else:
-        shown = gallery_item(Group(sample, context, label, question), task)
-    return render("sample.html", sample=shown)
+        item = gallery_item(Group(sample, context, completions, question), task)
+    return render("sample.html", item=item)
 
 
-def _exhibit(group: Group) -> GalleryItem:
-    task, sample = _task(group.sample), group.sample
-    if not all(isinstance(image, Image) for image in sample.images):  # an evaluation keeps only the row's own files
-        if makes_problems(task):
-            return gallery_item(replace(group, sample=replace(sample, images=[])), task)
-        group = replace(group, sample=replace(sample, images=list(map(load_image, sample.images))))
-    return gallery_item(group, task)
+def _question_text(sample: Sample) -> str:
+    """Returns the sample's messages or question, followed by its choices."""
+    question = "\n".join(message.content for message in sample.messages) or sample.question
+    choices = [f"- {choice}" for choice in sample.choices]
+    return "\n".join([question, *choices])
 
 
-def _task(sample: Sample) -> Task:
-    return TASKS.get(sample.task)() if sample.task in TASKS.names() else Task()
+def _item_of_group(group: Group) -> GalleryItem:
+    sample = group.sample
+    task = _task_of(sample)
+    if all(isinstance(image, Image) for image in sample.images):
+        return gallery_item(group, task)
+    # An evaluation's groups hold the row's own image files, in place of the decoded images that the model saw. If the
+    # task has a `prepare`, the model saw other pictures than these, so none are shown.
+    sample = replace(sample, images=[]) if makes_problems(task) else _with_loaded_images(sample)
+    return gallery_item(replace(group, sample=sample), task)
+
+
+def _with_loaded_images(sample: Sample) -> Sample:
+    return replace(sample, images=[load_image(image) for image in sample.images])
+
+
+def _task_of(sample: Sample) -> Task:
+    """Returns a new instance of the sample's task, or a plain Task, which draws nothing, if that is not registered."""
+    if sample.task not in TASKS.names():
+        return Task()
+    task_class = TASKS.get(sample.task)
+    return task_class()

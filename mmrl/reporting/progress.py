@@ -15,28 +15,34 @@ from mmrl.reporting.html import render
 
 
 class Progress:
-    """Shows nothing."""
+    """The interface of a progress display. This base class shows nothing."""
 
     def update(self, metrics: Mapping[str, float]) -> None:
-        pass
+        """Takes the metrics of a step or of an evaluation. They must include `step`."""
 
     @contextmanager
     def evaluating(self, rows: int) -> Iterator[Callable[[int], None]]:
+        """Yields a function to call with the number of rows in each batch that has been evaluated."""
         yield lambda _: None
 
 
-class _Lines(Progress):
+class _PlainLines(Progress):
+    """Prints a line for each step and each evaluation."""
+
     def __init__(self, steps: int) -> None:
         self._steps = steps
-        self._seconds: deque[float] = deque(maxlen=10)
+        self._recent_step_seconds: deque[float] = deque(maxlen=10)
 
     def update(self, metrics: Mapping[str, float]) -> None:
         step = int(metrics["step"])
         if "reward" in metrics:
-            self._seconds.append(metrics["time/step"])
-            left = timedelta(seconds=round(fmean(self._seconds) * (self._steps - step)))
-            figure = "reward" if "flat_groups" in metrics else "loss"  # a given completion's reward never moves
-            self._show(step, f"{figure} {metrics[figure]:.3f}  {metrics['time/step']:.1f} s/step  {left} left")
+            seconds = metrics["time/step"]
+            self._recent_step_seconds.append(seconds)
+            seconds_left = fmean(self._recent_step_seconds) * (self._steps - step)
+            time_left = timedelta(seconds=round(seconds_left))
+            # A supervised step has no `flat_groups`. Its reward is that of the given completions, and never moves.
+            name = "reward" if "flat_groups" in metrics else "loss"
+            self._show(step, f"{name} {metrics[name]:.3f}  {seconds:.1f} s/step  {time_left} left")
         if "eval/accuracy" in metrics:
             show_line(f"step {step}/{self._steps}  eval accuracy {metrics['eval/accuracy']:.3f}", sys.stdout)
 
@@ -44,62 +50,74 @@ class _Lines(Progress):
         show_line(f"step {step}/{self._steps}  {status}", sys.stdout)
 
 
-class _Bar(_Lines):
+class _TerminalBar(_PlainLines):
+    """Shows the steps as a live bar, and a second bar during an evaluation."""
+
     def __init__(self, bars: rich.progress.Progress, done: int, steps: int) -> None:
         super().__init__(steps)
-        self._bars, self._bar = bars, bars.add_task("train", total=steps, completed=done, status="")
+        self._bars = bars
+        self._train_bar = bars.add_task("train", total=steps, completed=done, status="")
 
     def _show(self, step: int, status: str) -> None:
-        self._bars.update(self._bar, completed=step, status=status)
+        self._bars.update(self._train_bar, completed=step, status=status)
 
     @contextmanager
     def evaluating(self, rows: int) -> Iterator[Callable[[int], None]]:
-        bar = self._bars.add_task("eval", total=rows, status="")
+        eval_bar = self._bars.add_task("eval", total=rows, status="")
         try:
-            yield lambda count: self._bars.advance(bar, count)
+            yield lambda count: self._bars.advance(eval_bar, count)
         finally:
-            self._bars.remove_task(bar)
+            self._bars.remove_task(eval_bar)
 
 
-class _Cell(_Lines):
+class _NotebookBar(_PlainLines):
+    """Shows the steps as an HTML bar in a notebook cell."""
+
     def __init__(self, done: int, steps: int) -> None:
         from IPython.display import DisplayHandle
 
         super().__init__(steps)
         self._handle: Any = DisplayHandle()
         self._done = done
-        self._handle.display(self._bar("starting"), raw=True)
+        self._handle.display(self._display_data("starting"), raw=True)
 
     def _show(self, step: int, status: str) -> None:
         self._done = step
-        self._handle.update(self._bar(status), raw=True)
+        self._handle.update(self._display_data(status), raw=True)
 
     @contextmanager
     def evaluating(self, rows: int) -> Iterator[Callable[[int], None]]:
-        counts: list[int] = []
+        evaluated = 0
 
         def advance(count: int) -> None:
-            counts.append(count)
-            self._show(self._done, f"evaluated {sum(counts)} of {rows} rows")
+            nonlocal evaluated
+            evaluated += count
+            self._show(self._done, f"evaluated {evaluated} of {rows} rows")
 
         advance(0)
         yield advance
 
-    def _bar(self, status: str) -> dict[str, str]:
+    def _display_data(self, status: str) -> dict[str, str]:
         text = f"step {self._done}/{self._steps}  {status}"
         return {"text/plain": text, "text/html": render("progress.html", done=self._done, steps=self._steps, text=text)}
 
 
 @contextmanager
 def show_progress(done: int, steps: int, visible: bool = True) -> Iterator[Progress]:
-    if visible and in_a_notebook():
-        yield _Cell(done, steps)
-        return
-    if not visible or not sys.stdout.isatty():
-        yield _Lines(steps) if visible else Progress()
-        return
-    bar, count = rich.progress.BarColumn(bar_width=20), rich.progress.MofNCompleteColumn()
-    with rich.progress.Progress(
-        "{task.description}", bar, count, "{task.fields[status]}", refresh_per_second=2
-    ) as bars:
-        yield _Bar(bars, done, steps)
+    """Yields the display that suits where the output goes, for a run that has finished `done` of its `steps`."""
+    if not visible:
+        yield Progress()
+    elif in_a_notebook():
+        yield _NotebookBar(done, steps)
+    elif not sys.stdout.isatty():
+        yield _PlainLines(steps)
+    else:
+        bars = rich.progress.Progress(
+            "{task.description}",
+            rich.progress.BarColumn(bar_width=20),
+            rich.progress.MofNCompleteColumn(),
+            "{task.fields[status]}",
+            refresh_per_second=2,
+        )
+        with bars:
+            yield _TerminalBar(bars, done, steps)

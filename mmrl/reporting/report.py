@@ -1,4 +1,4 @@
-"""One HTML file with the curves and the gallery of one or more runs. It loads nothing from anywhere."""
+"""Writes one HTML file with the curves and the gallery of one or more runs. It needs no network to open."""
 
 import base64
 import hashlib
@@ -7,10 +7,9 @@ import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
-from itertools import chain, zip_longest
+from itertools import zip_longest
 from pathlib import Path
 from random import Random
-from typing import TypeVar
 
 from markupsafe import Markup
 
@@ -21,23 +20,27 @@ from mmrl.reporting.stored_run import StoredRun
 from mmrl.run.folder import replace_file
 from mmrl.run.gallery_items import GalleryItem
 
-_Item = TypeVar("_Item")
-_MOST_BYTES = 19_000_000
-_MARK = b'<meta name="generator" content="mmrl">'
+_MAX_BYTES = 19_000_000
+_MARK = b'<meta name="generator" content="mmrl">'  # only a file that has this is overwritten
 
 
 @dataclass(frozen=True)
 class _Card:
+    """The HTML of one training group, or of one held-out row with its answers at several steps."""
+
     html: Markup
     held_out: bool
-    order: tuple[int, str, int]
+    order: tuple[int, str, int]  # sorts the cards on the page: the latest step first, then by source and row
 
 
 def write_report(folders: Sequence[Path], file: Path | None = None) -> Path:
+    """Writes the runs' report, by default in the first run's folder, and returns its path."""
     page = report_html(folders).encode()
-    file = file or folders[0] / ("report.html" if len(folders) == 1 else "comparison.html")
+    if file is None:
+        name = "report.html" if len(folders) == 1 else "comparison.html"
+        file = folders[0] / name
     try:
-        if file.exists() and (not file.is_file() or _MARK not in file.read_bytes()[:1000]):
+        if file.exists() and not _is_report(file):
             raise UserError(f"{file} exists and is not a report; move it, or name another file with -o")
         file.parent.mkdir(parents=True, exist_ok=True)
         replace_file(file, page)
@@ -46,68 +49,107 @@ def write_report(folders: Sequence[Path], file: Path | None = None) -> Path:
     return file
 
 
-def report_html(folders: Sequence[Path], most_bytes: int = _MOST_BYTES) -> str:
-    runs = [StoredRun.read(folder, name) for folder, name in _named(folders).items()]
-    shown = panels(runs)
+def report_html(folders: Sequence[Path], max_bytes: int = _MAX_BYTES) -> str:
+    """Returns the page, with all curves and as many cards as fit in `max_bytes`."""
+    runs = [StoredRun.read(folder, name) for folder, name in _run_names(folders).items()]
+    run_panels = panels(runs)
     plotly = (importlib.resources.files("plotly") / "package_data/plotly.min.js").read_text(encoding="utf-8")
     scripts = [Markup(plotly), Markup(asset("report.js"))]
     values = {
         "runs": runs,
-        "sources": sorted({panel.source for panel in shown} - {""}),
+        "sources": sorted({panel.source for panel in run_panels if panel.source}),
         "data": {
             "runs": [{"name": run.name, "stage_ends": run.stage_ends} for run in runs],
-            "panels": list(map(asdict, shown)),
+            "panels": [asdict(panel) for panel in run_panels],
         },
         "scripts": scripts,
-        "hashes": [base64.b64encode(hashlib.sha256(each.encode()).digest()).decode() for each in scripts],
+        "script_hashes": [_script_hash(script) for script in scripts],
     }
-    room = most_bytes - len(render("report.html", **values, cards=[], left_out=0).encode())
-    cards, left_out = [], 0
-    for card in _in_turn([_cards(run, len(runs) > 1) for run in runs]):
-        if (size := len(card.html.encode()) + 1) > room:
+    page_without_cards = render("report.html", **values, cards=[], left_out=0)
+    bytes_left = max_bytes - len(page_without_cards.encode())
+
+    cards = []
+    left_out = 0
+    for card in _interleave([_cards(run, show_run_name=len(runs) > 1) for run in runs]):
+        size = len(card.html.encode()) + 1
+        if size > bytes_left:
             left_out += 1
         else:
             cards.append(card)
-            room -= size
-    return render("report.html", **values, cards=sorted(cards, key=lambda card: card.order), left_out=left_out)
+            bytes_left -= size
+    cards.sort(key=lambda card: card.order)
+    return render("report.html", **values, cards=cards, left_out=left_out)
 
 
-def _named(folders: Sequence[Path]) -> dict[Path, str]:
-    """By as much of their paths as tells them apart."""
-    whole = {folder.resolve(): folder for folder in folders}
-    if len({each.name for each in whole}) == len(whole):
-        return {given: each.name for each, given in whole.items()}
-    return {given: os.path.relpath(each, os.path.commonpath(list(whole))) for each, given in whole.items()}
+def _is_report(file: Path) -> bool:
+    return file.is_file() and _MARK in file.read_bytes()[:1000]
 
 
-def _cards(run: StoredRun, is_named: bool) -> Iterator[_Card]:
-    """Those that matter most come first, so that any number of them covers all sources and the whole run."""
-    training: list[GalleryItem] = []
-    held_out: dict[tuple[int, str, str], list[GalleryItem]] = defaultdict(list)
+def _script_hash(script: str) -> str:
+    """Returns the hash by which the page's content security policy lets this script run."""
+    return base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+
+
+def _run_names(folders: Sequence[Path]) -> dict[Path, str]:
+    """Names each run after its folder. If two folders share a name, it uses their paths from the common parent."""
+    folders_by_path = {folder.resolve(): folder for folder in folders}
+    names = {path.name for path in folders_by_path}
+    if len(names) == len(folders_by_path):
+        return {folder: path.name for path, folder in folders_by_path.items()}
+    parent = os.path.commonpath(list(folders_by_path))
+    return {folder: os.path.relpath(path, parent) for path, folder in folders_by_path.items()}
+
+
+def _cards(run: StoredRun, show_run_name: bool) -> Iterator[_Card]:
+    """Returns the run's cards in an order such that, if only the first ones fit, they still cover the whole run."""
+    training_items = []
+    items_by_row: dict[tuple[int, str, str], list[GalleryItem]] = defaultdict(list)
     stage_ends = run.stage_ends
-    for each in run.exhibits():
-        if each.row is None:
-            training.append(each)
-            continue
-        # Of a row's evaluations, the first, the latest and those at a stage's end stay.
-        series = held_out[each.row, each.source, each.id]
-        if series and (series[-1].step == each.step or (len(series) > 1 and series[-1].step not in stage_ends)):
-            series.pop()
-        series.append(each)
-    Random(0).shuffle(training)
-    ends = {min(each.step for each in training), max(each.step for each in training)} if training else set()
-    training.sort(key=lambda each: each.step not in ends)
-    name = run.name if is_named else ""
-    rows = (
-        _Card(Markup(render("held_out.html", series=held_out[key], run=name)), True, (0, key[1], key[0]))
-        for key in sorted(held_out)
-    )
-    groups = (
-        _Card(Markup(render("group.html", group=each, run=name)), False, (-each.step, each.source, 0))
-        for each in training
-    )
-    return _in_turn([rows, groups])
+    for item in run.gallery_items():
+        if item.row is None:
+            training_items.append(item)
+        else:
+            _add_evaluation(items_by_row[item.row, item.source, item.id], item, stage_ends)
+    run_name = run.name if show_run_name else ""
+    return _interleave([_held_out_cards(items_by_row, run_name), _training_cards(training_items, run_name)])
 
 
-def _in_turn(streams: Sequence[Iterator[_Item]]) -> Iterator[_Item]:
-    return (each for each in chain.from_iterable(zip_longest(*streams)) if each is not None)
+def _add_evaluation(row_items: list[GalleryItem], item: GalleryItem, stage_ends: Sequence[int]) -> None:
+    """Appends a held-out row's next evaluation. Only the first, the latest and those at a stage's end are kept."""
+    if row_items:
+        previous = row_items[-1]
+        is_first = len(row_items) == 1
+        stays = is_first or previous.step in stage_ends
+        if previous.step == item.step or not stays:
+            row_items.pop()
+    row_items.append(item)
+
+
+def _held_out_cards(items_by_row: dict[tuple[int, str, str], list[GalleryItem]], run_name: str) -> Iterator[_Card]:
+    """Yields a card for each held-out row, by row number, so that every source has an early one."""
+    for key in sorted(items_by_row):
+        row, source, _ = key
+        html = Markup(render("held_out.html", items=items_by_row[key], run=run_name))
+        yield _Card(html, held_out=True, order=(0, source, row))
+
+
+def _training_cards(items: list[GalleryItem], run_name: str) -> Iterator[_Card]:
+    """Yields the cards of the first and the last step, and then the others in random order."""
+    if not items:
+        return
+    Random(0).shuffle(items)
+    steps = [item.step for item in items]
+    first_and_last = (min(steps), max(steps))
+    at_the_ends = [item for item in items if item.step in first_and_last]
+    in_between = [item for item in items if item.step not in first_and_last]
+    for item in at_the_ends + in_between:
+        html = Markup(render("group.html", item=item, run=run_name))
+        yield _Card(html, held_out=False, order=(-item.step, item.source, 0))
+
+
+def _interleave(streams: Sequence[Iterator[_Card]]) -> Iterator[_Card]:
+    """Yields one card from each stream in turn, until all are used up."""
+    for cards in zip_longest(*streams):
+        for card in cards:
+            if card is not None:
+                yield card

@@ -15,28 +15,33 @@ from mmrl.run.logs import damaged, is_number, read_log
 
 @dataclass(frozen=True)
 class StoredRun:
+    """A run as the report sees it. Its metrics are held in memory, and its gallery is read when asked for."""
+
     name: str
     path: Path
-    metrics: list[dict[str, float]]  # without figures that were not finite
+    metrics: list[dict[str, float]]  # one dict for each step, without the values that were not finite
 
     @classmethod
     def read(cls, path: Path, name: str) -> "StoredRun":
         if not (path / METRICS).is_file():
             raise UserError(f"{path} has no {METRICS}; give the `output` folder of a run that has begun")
-        steps = (line.record for line in read_log(path / METRICS))
-        return cls(name, path, [{key: value for key, value in each.items() if is_number(value)} for each in steps])
+        metrics = []
+        for line in read_log(path / METRICS):
+            metrics.append({key: value for key, value in line.record.items() if is_number(value)})
+        return cls(name, path, metrics)
 
     @property
     def stage_ends(self) -> list[int]:
-        """Of all but the last."""
-        staged = (each for each in self.metrics if "stage" in each)
-        return [int(one["step"]) for one, other in pairwise(staged) if one["stage"] != other["stage"]]
+        """Returns the last step of each stage that another stage follows."""
+        staged = [step_metrics for step_metrics in self.metrics if "stage" in step_metrics]
+        return [int(before["step"]) for before, after in pairwise(staged) if before["stage"] != after["stage"]]
 
-    def exhibits(self) -> Iterator[GalleryItem]:
-        for place, record, _ in read_log(self.path / GALLERY):
-            if record.get("version") != 1:
-                raise UserError(f"{place} has the format {record.get('version')!r}; upgrade mmrl to open it")
+    def gallery_items(self) -> Iterator[GalleryItem]:
+        for line in read_log(self.path / GALLERY):
+            version = line.record.get("version")
+            if version != 1:
+                raise UserError(f"{line.place} has format version {version!r}; upgrade mmrl to open it")
             try:
-                yield GalleryItem.model_validate(record)
+                yield GalleryItem.model_validate(line.record)
             except ValidationError:
-                raise damaged(place) from None
+                raise damaged(line.place) from None

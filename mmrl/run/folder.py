@@ -1,10 +1,9 @@
-"""The files that a run leaves: its resolved config, its metrics, its rollouts and its gallery."""
+"""Writes and reads the files that a run leaves: its resolved config, its metrics, its rollouts and its gallery."""
 
 import json
 import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -13,16 +12,21 @@ import yaml
 from mmrl.config.schema import Config
 from mmrl.core.console import notice
 from mmrl.core.errors import UserError, suggestion
-from mmrl.core.group import Group
+from mmrl.core.group import Completion, Group
 from mmrl.run.gallery_items import GalleryItem
 from mmrl.run.lock import RunLock
 from mmrl.run.logs import lines_until
 
 ROLLOUT_FORMAT = 1
-METRICS, ROLLOUTS, GALLERY = _LOGS = "metrics.jsonl", "rollouts.jsonl", "gallery.jsonl"
+METRICS = "metrics.jsonl"
+ROLLOUTS = "rollouts.jsonl"
+GALLERY = "gallery.jsonl"
+_LOGS = (METRICS, ROLLOUTS, GALLERY)
 
 
 class RunFolder:
+    """Writes the config and the logs in a run's `output` folder. Only the main rank may call its methods."""
+
     def __init__(self, config: Config) -> None:
         assert config.output
         self.path = config.output
@@ -30,9 +34,13 @@ class RunFolder:
         self._config = config.model_dump(mode="json")
 
     def claim(self) -> RunLock:
-        """Changes nothing that is there, so it can come before a model loads."""
-        if (self.path / "config.yaml").exists() and not any((self.path / name).exists() for name in (".lock", *_LOGS)):
-            raise UserError(f"output: {self.path} holds a config.yaml that is not a run's; choose another folder")
+        """Creates the folder and locks it. No existing file changes, so this is safe before the model has loaded."""
+        holds_a_run = any((self.path / name).exists() for name in (".lock", *_LOGS))
+        if (self.path / "config.yaml").exists() and not holds_a_run:
+            raise UserError(
+                f"output: {self.path} holds a config.yaml that is not a run's, and training would overwrite it; "
+                "choose another folder"
+            )
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             return RunLock(self.path)
@@ -40,84 +48,118 @@ class RunFolder:
             raise UserError(f"output: cannot write in {self.path} ({error.strerror}); choose another folder") from None
 
     def begin(self, step: int) -> None:
-        """Cuts the logs back to a checkpoint's step, or starts them anew at step 0."""
-        if not step:
-            self._set_aside()
+        """Truncates the logs to a checkpoint's step, or starts new ones at step 0. Then it writes the config."""
+        if step == 0:
+            self._set_aside_earlier_attempt()
         for log in self.logs:
-            _cut_back(log, step)
-        file, text = self.path / "config.yaml", yaml.safe_dump(self._config, sort_keys=False)
-        if step and file.exists() and file.read_bytes() != text.encode():
-            file.rename(self.path / f"config-until-step-{step}.yaml")
-        replace_file(file, text.encode())
+            _truncate_log(log, step)
+        config_file = self.path / "config.yaml"
+        config_bytes = yaml.safe_dump(self._config, sort_keys=False).encode()
+        if step > 0 and config_file.exists() and config_file.read_bytes() != config_bytes:
+            config_file.rename(self.path / f"config-until-step-{step}.yaml")
+        replace_file(config_file, config_bytes)
 
     def record(self, metrics: Mapping[str, float], groups: Sequence[Group]) -> None:
-        _append(self.path / ROLLOUTS, ({"step": metrics["step"]} | describe(group) for group in groups))
+        """Appends a step's groups to `rollouts.jsonl`, and its metrics to `metrics.jsonl`."""
+        records = ({"step": metrics["step"]} | _group_record(group) for group in groups)
+        _append(self.path / ROLLOUTS, records)
         _append(self.path / METRICS, [finite(metrics)])
 
-    def show(self, exhibits: Sequence[GalleryItem]) -> None:
-        _append(self.path / GALLERY, (each.model_dump() for each in exhibits))
+    def show(self, gallery_items: Sequence[GalleryItem]) -> None:
+        """Appends the items to `gallery.jsonl`, from which the report shows them."""
+        _append(self.path / GALLERY, (item.model_dump() for item in gallery_items))
 
     def replace_last(self, metrics: Mapping[str, float]) -> None:
-        earlier = (self.path / METRICS).read_bytes().removesuffix(b"\n").rpartition(b"\n")
-        replace_file((self.path / METRICS), earlier[0] + earlier[1] + json.dumps(finite(metrics)).encode() + b"\n")
+        """Replaces the last line of `metrics.jsonl`."""
+        file = self.path / METRICS
+        earlier_lines, newline, _ = file.read_bytes().removesuffix(b"\n").rpartition(b"\n")
+        last_line = json.dumps(finite(metrics)).encode() + b"\n"
+        replace_file(file, earlier_lines + newline + last_line)
 
     def save_evaluation(self, step: int, metrics: Mapping[str, float], files: Mapping[str, Sequence[Group]]) -> Path:
-        """Each evaluation gets a folder of its own, since it may be of other data."""
-        folder = _unused(self.path / "evaluations", f"step-{step:06}")
+        """Writes the results of `mmrl eval`, with a JSONL file for each entry of `files`, and returns their folder.
+
+        Each evaluation gets a new folder, because two evaluations of one step may be on different data.
+        """
+        folder = _new_numbered_folder(self.path / "evaluations", f"step-{step:06}")
         (folder / "metrics.json").write_text(json.dumps(finite(metrics), indent=1))
         (folder / "config.yaml").write_text(yaml.safe_dump(self._config, sort_keys=False), encoding="utf-8")
         for name, groups in files.items():
-            _append(folder / f"{name}.jsonl", map(describe, groups))
+            _append(folder / f"{name}.jsonl", (_group_record(group) for group in groups))
         return folder
 
-    def _set_aside(self) -> None:
-        """Keeps the logs of an attempt that ended before its first checkpoint."""
-        if not (metrics := self.path / METRICS).exists() or not metrics.stat().st_size:
+    def _set_aside_earlier_attempt(self) -> None:
+        """Moves the logs of an attempt that ended before its first checkpoint to `attempt-N/`."""
+        metrics_file = self.path / METRICS
+        if not metrics_file.exists() or metrics_file.stat().st_size == 0:
             return
-        folder = _unused(self.path, "attempt")
-        for path in filter(
-            Path.exists, (self.path / name for name in ("config.yaml", "tensorboard", "wandb-id", *_LOGS))
-        ):
-            path.rename(folder / path.name)
+        folder = _new_numbered_folder(self.path, "attempt")
+        for name in ("config.yaml", "tensorboard", "wandb-id", *_LOGS):
+            if (self.path / name).exists():
+                (self.path / name).rename(folder / name)
         notice(f"{self.path} has no checkpoint, so the run starts again. Its earlier logs are in {folder.name}/.")
 
 
 def read_metrics(run: Path, until: int) -> list[dict[str, float]]:
-    steps = (line.record for line in lines_until(run / METRICS, until))
-    return [{key: math.nan if value is None else value for key, value in each.items()} for each in steps]
+    """Returns the metrics of each step up to and including `until`. A stored null becomes NaN."""
+    steps = []
+    for line in lines_until(run / METRICS, until):
+        steps.append({name: math.nan if value is None else value for name, value in line.record.items()})
+    return steps
 
 
 def ranked_steps(metrics: Sequence[dict[str, float]], metric: str) -> list[int]:
-    name, sign = metric.removeprefix("-"), 1 if metric.startswith("-") else -1
-    known = {key for step in metrics for key in step}
-    # An evaluation's figures are all there once it has run, and the others after the first step.
-    if name not in known and ("eval/accuracy" if name.startswith("eval/") else "reward") in known:
-        raise UserError(f"train.best_metric: the run logs no {name!r}; {suggestion(name, known)}")
-    values = {int(each["step"]): each.get(name, math.nan) for each in metrics if each["step"]}
-    scores = {step: sign * value for step, value in values.items() if math.isfinite(value)}
-    return sorted(scores, key=scores.__getitem__)
+    """Returns the steps after step 0 that have a finite value of `metric`, best first, and of equals the earlier first.
+
+    Higher is better, unless `metric` starts with "-". Raises UserError if the run does not log such a metric.
+    """
+    name = metric.removeprefix("-")
+    logged_names = {logged_name for step_metrics in metrics for logged_name in step_metrics}
+    # All evaluation metrics appear with the first evaluation, and all others with the first step.
+    should_be_logged = "eval/accuracy" in logged_names if name.startswith("eval/") else "reward" in logged_names
+    if should_be_logged and name not in logged_names:
+        raise UserError(f"train.best_metric: the run logs no {name!r}; {suggestion(name, logged_names)}")
+
+    values = {int(step_metrics["step"]): step_metrics.get(name, math.nan) for step_metrics in metrics}
+    steps = [step for step, value in values.items() if step != 0 and math.isfinite(value)]
+    higher_is_better = not metric.startswith("-")
+    return sorted(steps, key=lambda step: values[step], reverse=higher_is_better)
 
 
-def describe(group: Group) -> dict[str, Any]:
+def finite(metrics: Mapping[str, float]) -> dict[str, float | None]:
+    """Replaces NaN and infinity, which JSON cannot hold, with None."""
+    return {name: value if math.isfinite(value) else None for name, value in metrics.items()}
+
+
+def replace_file(path: Path, content: bytes) -> None:
+    """Writes a file atomically, so that a kill leaves either the old content or the new."""
+    partial = path.with_name(f".{path.name}.partial")
+    with partial.open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+    partial.replace(path)
+
+
+def _group_record(group: Group) -> dict[str, Any]:
+    """Returns a group in the format of `rollouts.jsonl`."""
     sample = group.sample
-    completions = []
-    for completion in group.completions:
-        scores = {key: value for key, value in vars(completion).items() if key != "text"}
-        completions.append({"turns": [{"role": "assistant", "content": completion.text}]} | scores)
-    return {
+    record: dict[str, Any] = {
         "version": ROLLOUT_FORMAT,
         "id": sample.id,
         "source": sample.source,
         "task": sample.task,
         "prompt": group.prompt,
-        **({"answer": sample.answer} if sample.labelled else {}),
-        "completions": completions,
     }
+    if sample.labelled:
+        record["answer"] = sample.answer
+    record["completions"] = [_completion_record(completion) for completion in group.completions]
+    return record
 
 
-def finite(metrics: Mapping[str, float]) -> dict[str, float | None]:
-    """JSON has no NaN."""
-    return {key: value if math.isfinite(value) else None for key, value in metrics.items()}
+def _completion_record(completion: Completion) -> dict[str, Any]:
+    scores = {name: value for name, value in vars(completion).items() if name != "text"}
+    return {"turns": [{"role": "assistant", "content": completion.text}]} | scores
 
 
 def _append(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
@@ -125,25 +167,22 @@ def _append(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
         log.writelines(json.dumps(record, default=repr) + "\n" for record in records)
 
 
-def replace_file(path: Path, content: bytes) -> None:
-    """In one go, so that a kill leaves the old content or the new."""
-    with (partial := path.with_name(f".{path.name}.partial")).open("wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
-
-
-def _unused(parent: Path, stem: str) -> Path:
-    folder = next(each for number in count(1) if not (each := parent / f"{stem}-{number}").exists())
+def _new_numbered_folder(parent: Path, stem: str) -> Path:
+    """Creates the first of STEM-1, STEM-2, ... that does not exist yet."""
+    number = 1
+    while (parent / f"{stem}-{number}").exists():
+        number += 1
+    folder = parent / f"{stem}-{number}"
     folder.mkdir(parents=True)
     return folder
 
 
-def _cut_back(path: Path, step: int) -> None:
+def _truncate_log(path: Path, step: int) -> None:
+    """Drops the lines after `step`, and makes sure that what is left ends with a newline."""
     end = max((line.end for line in lines_until(path, step)), default=0)
     with path.open("a+b") as log:
         log.truncate(end)
         log.seek(max(0, end - 1))
-        if log.read() not in (b"", b"\n"):
+        last_byte = log.read()
+        if last_byte not in (b"", b"\n"):
             log.write(b"\n")

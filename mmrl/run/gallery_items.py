@@ -1,4 +1,4 @@
-"""A group as the gallery shows it. It holds its own pictures, so showing it needs neither the data nor the task."""
+"""Turns a group into a gallery item. An item holds its pictures, so showing it needs neither the data nor the task."""
 
 import base64
 import io
@@ -16,19 +16,28 @@ from mmrl.core.task import Task, timeout_for
 from mmrl.core.worker import Worker
 from mmrl.data.images import load_image
 
-_PIXELS, _LONGEST_SIDE = 320 * 256, 960
-_MOST_MEDIA, _MOST_DRAWINGS = 12, 16
-_LONGEST_TEXT = 2000
+_MAX_PIXELS = 320 * 256
+_MAX_SIDE = 960
+_MAX_MEDIA = 12  # an item shows at most this many images, and as many videos
+_STILLS_OF_ONE_VIDEO = 8
+_STILLS_OF_SEVERAL_VIDEOS = 2  # for each video
+_MAX_DRAWN_ANSWERS = 16
+_MAX_TEXT_LENGTH = 2000
 _WORKER = Worker()
+
+# Pieces of an answer and its target. "surplus" text is only in the answer, and "missing" text only in the target.
+Diff = list[tuple[Literal["same", "surplus", "missing"], str]]
 
 
 class Still(BaseModel):
+    """A thumbnail of an image, or of one frame of a video."""
+
     picture: str  # WebP in base 64
-    time: float | None = None
+    time: float | None = None  # in seconds, for a frame
 
 
 class Answer(BaseModel):
-    """All of a group's completions that have one text and one reward."""
+    """Stands for all of a group's completions that have the same text and the same reward."""
 
     text: str
     count: int
@@ -37,109 +46,163 @@ class Answer(BaseModel):
     advantage: float
     parts: dict[str, float]
     remarks: list[str]
-    picture: str = ""
-    diff: list[tuple[Literal["same", "surplus", "missing"], str]] = []
+    picture: str = ""  # WebP in base 64
+    diff: Diff = []
 
 
 class GalleryItem(BaseModel):
+    """A group as the report shows it. It is stored as one line of `gallery.jsonl`."""
+
     version: Literal[1] = 1
     step: int = 0
-    row: int | None = None  # in its evaluation source; None in training
+    row: int | None = None  # the index in its evaluation source, or None for a training group
     source: str
     task: str
     id: str
     prompt: str
     target: str = ""
-    media: list[list[Still]] = []  # a list for each image and video
-    answers: list[Answer] = []  # the best first
-    fault: str = ""  # why a picture is missing
+    media: list[list[Still]] = []  # one list for each image and each video
+    answers: list[Answer] = []  # the highest reward first
+    fault: str = ""  # the error that kept a picture from being drawn
 
     @property
     def reward(self) -> float:
-        return sum(each.reward * each.count for each in self.answers) / (sum(each.count for each in self.answers) or 1)
+        """Returns the group's mean reward, or 0 if it has no answers."""
+        total = sum(answer.reward * answer.count for answer in self.answers)
+        count = sum(answer.count for answer in self.answers)
+        return total / (count or 1)
 
 
 def gallery_item(group: Group, task: Task) -> GalleryItem:
-    """Never raises for a task's or a file's fault, since a picture must not cost a run."""
-    sample, best_first = group.sample, sorted(group.completions, key=lambda each: -each.reward)
-    counts = Counter((each.text, each.reward) for each in best_first)
-    distinct = {(each.text, each.reward): each for each in best_first}
-    source, name, row, prompt = map(_short, (str(sample.source), sample.task, str(sample.id), group.prompt))
-    answers = [_answer(each, counts[key]) for key, each in distinct.items()]
-    shown = GalleryItem(source=source, task=name, id=row, prompt=prompt, answers=answers)
+    """Draws a group. An error in the task or a media file goes into `fault`, since a picture must not end a run."""
+    sample = group.sample
+    distinct = _distinct_completions(group)
+    item = GalleryItem(
+        source=_shortened(str(sample.source)),
+        task=_shortened(sample.task),
+        id=_shortened(str(sample.id)),
+        prompt=_shortened(group.prompt),
+        answers=[_answer(completion, count) for completion, count in distinct],
+    )
     try:
-        shown.media = _media(group)
+        item.media = _media(group)
         if sample.labelled:
-            shown.target = _short(task.target(sample, group.context))
-        pairs = list(zip(answers, distinct.values(), strict=True))
-        del pairs[_MOST_DRAWINGS // 2 : -_MOST_DRAWINGS // 2]
-        for answer, completion in pairs:
-            _illustrate(answer, _drawn(task, group, completion.answer or ""))
+            item.target = _shortened(task.target(sample, group.context))
+        for index in _indices_to_draw(len(distinct)):
+            completion, _ = distinct[index]
+            _attach_drawing(item.answers[index], _draw(task, group, completion.answer or ""))
     except Exception as error:
-        if sample.labelled or not isinstance(error, ValueError):  # which is how a task asks for a label
-            shown.fault = _short(f"{type(error).__name__}: {error}")
-    return shown
+        # A task that needs a label raises ValueError for a row without one. That is expected, and not a fault.
+        lacks_label = not sample.labelled and isinstance(error, ValueError)
+        if not lacks_label:
+            item.fault = _shortened(f"{type(error).__name__}: {error}")
+    return item
 
 
-def _drawn(task: Task, group: Group, answer: str) -> Image.Image | tuple[str, str] | None:
-    """An answer that can hang the verifier can hang `draw` too."""
+def _distinct_completions(group: Group) -> list[tuple[Completion, int]]:
+    """Returns one completion for each distinct text and reward, with its number of copies, highest reward first."""
+    completions = {}
+    counts = Counter[tuple[str, float]]()
+    for completion in sorted(group.completions, key=lambda completion: -completion.reward):
+        key = (completion.text, completion.reward)
+        completions[key] = completion
+        counts[key] += 1
+    return [(completion, counts[key]) for key, completion in completions.items()]
+
+
+def _indices_to_draw(answer_count: int) -> list[int]:
+    """Returns the indices of all answers, or of only the best and the worst if there are too many."""
+    indices = list(range(answer_count))
+    if answer_count <= _MAX_DRAWN_ANSWERS:
+        return indices
+    half = _MAX_DRAWN_ANSWERS // 2
+    return indices[:half] + indices[-half:]
+
+
+def _answer(completion: Completion, count: int) -> Answer:
+    remarks = []
+    if completion.given:
+        remarks.append("given")
+    if completion.truncated:
+        remarks.append("cut off")
+    if completion.error:
+        remarks.append(_shortened(completion.error))
+    elif not completion.parsed:
+        remarks.append("does not parse")
+    return Answer(
+        text=_shortened(completion.text),
+        count=count,
+        reward=completion.reward,
+        accuracy=completion.accuracy,
+        advantage=completion.advantage,
+        parts={_shortened(name): value for name, value in completion.parts.items()},
+        remarks=remarks,
+    )
+
+
+def _media(group: Group) -> list[list[Still]]:
+    """Returns one thumbnail for each image, and then a strip of them for each video."""
+    media = []
+    for image in group.sample.images[:_MAX_MEDIA]:
+        media.append([Still(picture=_thumbnail(load_image(image)))])
+
+    videos = group.sample.videos[:_MAX_MEDIA]
+    still_count = _STILLS_OF_ONE_VIDEO if len(videos) == 1 else _STILLS_OF_SEVERAL_VIDEOS
+    # With more frames than the model got, the strip would show what the model could not have known.
+    for frame in group.context.frames:
+        if frame.times:
+            still_count = min(still_count, len(frame.times))
+    for video in videos:
+        media.append([Still(picture=_thumbnail(still), time=time) for time, still in video.stills(still_count)])
+    return media
+
+
+def _draw(task: Task, group: Group, answer: str) -> Image.Image | tuple[str, str] | None:
+    """Calls `task.draw` under the task's timeout, since an answer that can hang the verifier can hang `draw` too."""
     timeout = timeout_for(task, group.sample, group.context.options)
     if timeout is None or type(task).draw is Task.draw:
         return task.draw(group.sample, answer, group.context)
     return _WORKER.call(timeout, task.draw, group.sample, answer, group.context)
 
 
-def _answer(completion: Completion, count: int) -> Answer:
-    remarks = {
-        "given": completion.given,
-        "cut off": completion.truncated,
-        "does not parse": not completion.parsed and not completion.error,
-        completion.error or "": bool(completion.error),
-    }
-    return Answer(
-        text=_short(completion.text),
-        count=count,
-        reward=completion.reward,
-        accuracy=completion.accuracy,
-        advantage=completion.advantage,
-        parts={_short(name): value for name, value in completion.parts.items()},
-        remarks=[_short(remark) for remark, holds in remarks.items() if holds],
-    )
+def _attach_drawing(answer: Answer, drawing: Image.Image | tuple[str, str] | None) -> None:
+    """Stores the result of `Task.draw`: a picture as a thumbnail, or a pair of texts as a diff."""
+    if isinstance(drawing, Image.Image):
+        answer.picture = _thumbnail(load_image(drawing))
+    elif drawing is not None:
+        answer_text, target_text = drawing
+        answer.diff = _diff(_shortened(answer_text), _shortened(target_text))
 
 
-def _media(group: Group) -> list[list[Still]]:
-    images, videos = group.sample.images, group.sample.videos[:_MOST_MEDIA]
-    media = [[Still(picture=_encoded(load_image(image)))] for image in images[:_MOST_MEDIA]]
-    # No more frames than the model got, or the strip would show what it could not have known.
-    seen = min((len(frame.times) for frame in group.context.frames if frame.times), default=8)
-    for video in videos:
-        stills = video.stills(min(seen, 8 if len(videos) == 1 else 2))
-        media.append([Still(picture=_encoded(still), time=time) for time, still in stills])
-    return media
+def _diff(answer: str, target: str) -> Diff:
+    diff: Diff = []
+    for edit in Levenshtein.opcodes(answer, target):
+        answer_piece = answer[edit.src_start : edit.src_end]
+        target_piece = target[edit.dest_start : edit.dest_end]
+        if edit.tag == "equal":
+            diff.append(("same", answer_piece))
+            continue
+        if answer_piece:
+            diff.append(("surplus", answer_piece))
+        if target_piece:
+            diff.append(("missing", target_piece))
+    return diff
 
 
-def _illustrate(answer: Answer, drawn: Image.Image | tuple[str, str] | None) -> None:
-    if isinstance(drawn, Image.Image):
-        answer.picture = _encoded(load_image(drawn))
-    elif drawn is not None:
-        given, true = map(_short, drawn)
-        for edit in Levenshtein.opcodes(given, true):
-            own, wanted = given[edit.src_start : edit.src_end], true[edit.dest_start : edit.dest_end]
-            if edit.tag == "equal":
-                answer.diff.append(("same", own))
-                continue
-            answer.diff += [("surplus", own)] if own else []
-            answer.diff += [("missing", wanted)] if wanted else []
-
-
-def _encoded(image: Image.Image) -> str:
-    scale = min(1.0, math.sqrt(_PIXELS / (image.width * image.height)), _LONGEST_SIDE / max(image.size))
-    file, size = io.BytesIO(), (max(1, round(image.width * scale)), max(1, round(image.height * scale)))
-    image.resize(size, reducing_gap=2).save(file, "WEBP", quality=70, method=2)
+def _thumbnail(image: Image.Image) -> str:
+    """Returns a small copy of the image, as WebP in base 64."""
+    scale = min(1.0, math.sqrt(_MAX_PIXELS / (image.width * image.height)), _MAX_SIDE / max(image.size))
+    width = max(1, round(image.width * scale))
+    height = max(1, round(image.height * scale))
+    file = io.BytesIO()
+    image.resize((width, height), reducing_gap=2).save(file, "WEBP", quality=70, method=2)
     return base64.b64encode(file.getvalue()).decode()
 
 
-def _short(text: str) -> str:
-    """Without its middle, since the answer comes at the end."""
-    half, excess = _LONGEST_TEXT // 2, len(text) - _LONGEST_TEXT
-    return printable(f"{text[:half]} [... {excess:,} characters ...] {text[-half:]}" if excess > 0 else text)
+def _shortened(text: str) -> str:
+    """Returns the text in printable form. A long one loses its middle, since the answer comes at the end."""
+    excess = len(text) - _MAX_TEXT_LENGTH
+    if excess > 0:
+        half = _MAX_TEXT_LENGTH // 2
+        text = f"{text[:half]} [... {excess:,} characters ...] {text[-half:]}"
+    return printable(text)

@@ -1,4 +1,4 @@
-"""Keeps two runs out of one folder."""
+"""Keeps two runs from training in one folder."""
 
 import fcntl
 import os
@@ -8,23 +8,26 @@ from pathlib import Path
 from mmrl.core.console import notice
 from mmrl.core.errors import UserError
 
-_LOCKS: weakref.WeakSet["RunLock"] = weakref.WeakSet()
+_LOCKS: weakref.WeakSet["RunLock"] = weakref.WeakSet()  # all that this process holds
 
 
 class RunLock:
-    """The system releases it when the process ends, however it ends.
+    """A lock on a run folder, which the operating system releases when the process ends, however it ends.
 
-    Holders in one process share it until one takes over, so that a notebook cell can be run again, and can fail.
+    The holders in one process share the lock until one of them calls `take_over`. So a notebook cell can make a second
+    Trainer for the same folder, and the first one stays usable if that fails.
     """
 
-    release: "weakref.finalize[[], RunLock]"
-    superseded: bool
+    release: "weakref.finalize[[], RunLock]"  # call it to unlock; `release.alive` is true until then
+    superseded: bool  # whether another holder has taken over
 
     def __init__(self, folder: Path) -> None:
-        self._folder, self._file = folder.resolve(), (folder / ".lock").open("a")
+        self._folder = folder.resolve()
+        self._file = (folder / ".lock").open("a")
         self.release = weakref.finalize(self, self._file.close)
         self.superseded = False
-        for other in self._others():
+        # flock belongs to an open file, so a duplicate of another holder's descriptor shares that holder's lock.
+        for other in self._other_holders():
             if other.release.alive and os.path.sameopenfile(other._file.fileno(), self._file.fileno()):
                 os.dup2(other._file.fileno(), self._file.fileno(), inheritable=False)
         try:
@@ -36,9 +39,10 @@ class RunLock:
         _LOCKS.add(self)
 
     def take_over(self) -> None:
-        for other in self._others():
+        """Makes this the folder's only holder in the process."""
+        for other in self._other_holders():
             other.release()
             other.superseded = True
 
-    def _others(self) -> list["RunLock"]:
-        return [each for each in _LOCKS if each._folder == self._folder and each is not self]
+    def _other_holders(self) -> list["RunLock"]:
+        return [lock for lock in _LOCKS if lock._folder == self._folder and lock is not self]

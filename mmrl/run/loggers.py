@@ -1,4 +1,4 @@
-"""Copies the metrics to TensorBoard and to Weights & Biases. `metrics.jsonl` stays the record."""
+"""Copies the metrics to TensorBoard and to Weights & Biases. mmrl itself reads only `metrics.jsonl`."""
 
 import math
 import uuid
@@ -12,17 +12,22 @@ from mmrl.core.errors import UserError, require
 
 
 class _Logger(Protocol):
+    """One destination for metrics."""
+
     def log(self, step: int, metrics: Mapping[str, float]) -> None: ...
 
     def close(self) -> None: ...
 
 
 class _TensorBoard:
+    """Writes the steps after `step` as TensorBoard events."""
+
     def __init__(self, folder: Path, step: int) -> None:
         from torch.utils.tensorboard.writer import SummaryWriter
 
         # `purge_step` hides the steps past the checkpoint, which will be run again.
-        self._writer = SummaryWriter(str(folder), purge_step=step + 1 if step else None)
+        purge_step = step + 1 if step > 0 else None
+        self._writer = SummaryWriter(str(folder), purge_step=purge_step)
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
         for name, value in metrics.items():
@@ -34,23 +39,26 @@ class _TensorBoard:
 
 
 class _Wandb:
-    def __init__(self, config: Config, settings: WandbConfig, run: Path) -> None:
+    """Sends the config and the metrics to a W&B run. Its id is kept in the run folder, so a resume continues it."""
+
+    def __init__(self, config: Config, settings: WandbConfig, folder: Path) -> None:
         import wandb
 
-        if not (file := run / "wandb-id").exists():
-            file.write_text(uuid.uuid4().hex[:16])
+        id_file = folder / "wandb-id"
+        if not id_file.exists():
+            id_file.write_text(uuid.uuid4().hex[:16])
         self._run: Any = wandb.init(
             project=settings.project,
             entity=settings.entity,
-            name=settings.name or run.name,
-            id=file.read_text().strip(),
+            name=settings.name or folder.name,
+            id=id_file.read_text().strip(),
             resume="allow",
-            reinit="create_new",  # leaves a run of the user's own alone
-            dir=run,
+            reinit="create_new",  # leaves alone any W&B run that the user has open
+            dir=folder,
             config=config.model_dump(mode="json"),
             settings=wandb.Settings(console="off"),
         )
-        # W&B drops whatever comes with an earlier step of its own, as the steps after a resume may.
+        # W&B drops data whose built-in step goes backwards, as it may after a resume. So the step is a plain metric.
         self._run.define_metric("*", step_metric="step")
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
@@ -60,51 +68,62 @@ class _Wandb:
         self._run.finish()
 
 
-_OPEN: dict[Path, "Loggers"] = {}  # by run folder, so that a newer Trainer can take over
+_OPEN_BY_FOLDER: dict[Path, "Loggers"] = {}  # lets a newer Trainer close the loggers of the one that it replaces
 
 
 class Loggers:
-    def __init__(self, config: Config, leads: bool) -> None:
+    """The loggers that `config.logging` turns on. They run only on the main rank, and do nothing on the others."""
+
+    def __init__(self, config: Config, is_main: bool) -> None:
         assert config.output
-        self._config, self._path, self._leads = config, config.output, leads
-        self._open: dict[str, _Logger] = {}
-        for name in "tensorboard", "wandb":
-            if getattr(config.logging, name):
-                require(name, f"logging.{name}")
+        self._config = config
+        self._folder = config.output
+        self._is_main = is_main
+        self._loggers: dict[str, _Logger] = {}
+        if config.logging.tensorboard:
+            require("tensorboard", "logging.tensorboard")
+        if config.logging.wandb:
+            require("wandb", "logging.wandb")
 
     def open(self, step: int) -> None:
-        """For the steps after `step`."""
+        """Starts the loggers for the steps after `step`, unless they are already open."""
         settings = self._config.logging
-        if not self._leads or not (settings.tensorboard or settings.wandb) or _OPEN.get(self._path) is self:
+        if not self._is_main or not (settings.tensorboard or settings.wandb):
             return
-        if earlier := _OPEN.get(self._path):
-            earlier.close()
+        already_open = _OPEN_BY_FOLDER.get(self._folder)
+        if already_open is self:
+            return
+        if already_open is not None:
+            already_open.close()
         try:
             if settings.tensorboard:
-                self._open["tensorboard"] = _TensorBoard(self._path / "tensorboard", step)
+                self._loggers["tensorboard"] = _TensorBoard(self._folder / "tensorboard", step)
             if settings.wandb:
-                self._open["wandb"] = _Wandb(self._config, settings.wandb, self._path)
+                self._loggers["wandb"] = _Wandb(self._config, settings.wandb, self._folder)
         except Exception as error:
             self.close()
-            advice = "; for W&B, run `wandb login` or set WANDB_MODE=offline" * bool(settings.wandb)
-            raise UserError(f"logging: a logger cannot start ({type(error).__name__}: {error}){advice}") from error
-        _OPEN[self._path] = self
+            message = f"logging: a logger cannot start ({type(error).__name__}: {error})"
+            if settings.wandb:
+                message += "; for W&B, run `wandb login` or set WANDB_MODE=offline"
+            raise UserError(message) from error
+        _OPEN_BY_FOLDER[self._folder] = self
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
-        figures = {name: value for name, value in metrics.items() if name != "step" and math.isfinite(value)}
-        for name, logger in list(self._open.items()):
+        """Logs the finite metrics. A logger that raises is dropped with a warning."""
+        finite_metrics = {name: value for name, value in metrics.items() if name != "step" and math.isfinite(value)}
+        for name, logger in list(self._loggers.items()):
             try:
-                logger.log(step, figures)
+                logger.log(step, finite_metrics)
             except Exception as error:
-                del self._open[name]
+                del self._loggers[name]
                 notice(f"Warning: {name} failed at step {step} ({error}). Training goes on without it.")
 
     def close(self) -> None:
-        if _OPEN.get(self._path) is self:
-            del _OPEN[self._path]
-        while self._open:
-            name, logger = self._open.popitem()
+        if _OPEN_BY_FOLDER.get(self._folder) is self:
+            del _OPEN_BY_FOLDER[self._folder]
+        while self._loggers:
+            name, logger = self._loggers.popitem()
             try:
                 logger.close()
             except Exception as error:
-                notice(f"Warning: {name} may lack the last steps ({error}).")
+                notice(f"Warning: {name} failed to close ({error}), so it may lack the last steps.")

@@ -10,12 +10,18 @@ from mmrl.core.errors import UserError
 
 
 class Line(NamedTuple):
-    place: str
+    """One line of a log."""
+
+    place: str  # the file and the line's number, for messages
     record: dict[str, Any]
-    end: int  # in bytes from the file's start
+    end: int  # the offset of the next line, in bytes
 
 
 def read_log(path: Path) -> Iterator[Line]:
+    """Yields a log's lines, or none if the file is missing. Raises UserError for a line that mmrl did not write.
+
+    An unfinished last line is skipped: it is still being written, or a crash cut it off.
+    """
     try:
         with path.open("rb") as log:
             for number, line in enumerate(log, start=1):
@@ -25,7 +31,8 @@ def read_log(path: Path) -> Iterator[Line]:
                 try:
                     record = json.loads(line)
                 except (ValueError, RecursionError):
-                    if not line.endswith(b"\n") and b"\r" not in line:  # still being written, or cut off
+                    is_unfinished = not line.endswith(b"\n") and b"\r" not in line
+                    if is_unfinished:
                         return
                     raise damaged(place) from None
                 if not isinstance(record, dict) or not is_number(record.get("step")):
@@ -38,12 +45,15 @@ def read_log(path: Path) -> Iterator[Line]:
 
 
 def lines_until(path: Path, step: int) -> Iterator[Line]:
+    """Yields a log's lines up to and including those of `step`."""
     return takewhile(lambda line: line.record["step"] <= step, read_log(path))
 
 
 def is_number(value: Any) -> bool:
+    """Returns whether a JSON value is a finite number that is small enough to average without overflow."""
     return isinstance(value, int | float) and abs(value) < 1e300
 
 
 def damaged(place: str) -> UserError:
+    """Returns the error for a line that cannot be read."""
     return UserError(f"{place} is not as mmrl wrote it; remove that line")

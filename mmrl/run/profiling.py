@@ -1,4 +1,4 @@
-"""A torch profiler trace of one step."""
+"""Records a torch profiler trace of one step."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,10 +11,11 @@ from mmrl.core.console import notice
 
 @contextmanager
 def profiled(file: Path | None) -> Iterator[None]:
+    """Profiles the block and writes a Chrome trace to `file`. With None, it only runs the block."""
     if file is None:
         yield
         return
     with torch.profiler.profile() as profile:
         yield
     profile.export_chrome_trace(str(file))
-    notice(f"The step's trace is in {file}; Perfetto and chrome://tracing open it.")
+    notice(f"The step's profiler trace is in {file}. Open it in Perfetto or chrome://tracing.")

@@ -5,7 +5,7 @@ const filters = document.getElementById("filters");
 const COLOURS = ["#2563eb", "#ea7317", "#15935a", "#c2308c", "#7a4fd3", "#0e9bb5", "#9a7b0a", "#6b7280"];
 const DASHES = ["solid", "dash", "dot", "dashdot", "longdash", "longdashdot"];
 
-// Plotly reads tags in names, links among them.
+// Plotly renders HTML tags in a line's name, links included, so names are escaped.
 const plain = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
 
 function limits(low, high) {
@@ -16,12 +16,13 @@ function limits(low, high) {
 const within = (value, [low, high]) => !(value < low || value > high);
 
 function trace(panel, line, steps) {
-  const metric = [...new Set(panel.lines.map((each) => each.name))].indexOf(line.name);
-  const run = runs.findIndex((each) => each.name === line.run);
+  const metric = [...new Set(panel.lines.map((other) => other.name))].indexOf(line.name);
+  const run = runs.findIndex(({ name }) => name === line.run);
   const overlaid = runs.length > 1;
   const kept = (values) => values.filter((_, place) => within(line.steps[place], steps));
   const reach = (bounds) => kept(bounds.map((bound, place) => Math.abs(bound - line.values[place])));
-  const shownAtFirst = overlaid ? 1 : panel.is_evaluation ? 3 : 6;
+  let shownAtFirst = panel.is_evaluation ? 3 : 6;
+  if (overlaid) shownAtFirst = 1;
   return {
     name: plain(overlaid ? `${line.run}: ${line.name}` : line.name),
     x: kept(line.steps),
@@ -43,7 +44,7 @@ function drawPanel(panel, title, steps) {
   box.append(Object.assign(document.createElement("h3"), { textContent: title }), plot);
   document.getElementById("panels").append(box);
   const ends = runs.flatMap((run) => run.stage_ends).filter((step) => within(step, steps));
-  const upright = (x) => ({ type: "line", x0: x, x1: x, yref: "paper", y0: 0, y1: 1, line: { dash: "dot", width: 1, color: "#9aa3b2" } });
+  const stageMarker = (x) => ({ type: "line", x0: x, x1: x, yref: "paper", y0: 0, y1: 1, line: { dash: "dot", width: 1, color: "#9aa3b2" } });
   const layout = {
     margin: { l: 44, r: 12, t: 8, b: 24 },
     font: { family: "system-ui, sans-serif", size: 11 },
@@ -52,7 +53,7 @@ function drawPanel(panel, title, steps) {
     hovermode: "x unified",
     xaxis: { zeroline: false },
     yaxis: { rangemode: "tozero" },
-    shapes: ends.map(upright),
+    shapes: ends.map(stageMarker),
   };
   return () => Plotly.newPlot(plot, panel.lines.map((line) => trace(panel, line, steps)), layout, { responsive: true, displayModeBar: false });
 }
@@ -61,15 +62,15 @@ function drawCurves() {
   const container = document.getElementById("panels");
   container.querySelectorAll(".js-plotly-plot").forEach((plot) => Plotly.purge(plot));
   container.replaceChildren();
-  // A lone source's own panels say all that the run's do, and more.
+  // With only one source, its panels show all that the whole run's would, and more.
   const sources = new Set(panels.map((panel) => panel.source).filter(Boolean));
   const source = filters.elements.source.value || (sources.size === 1 ? [...sources][0] : "");
   const steps = limits("firstStep", "lastStep");
-  const own = panels.filter((panel) => panel.source === source);
+  const selected = panels.filter((panel) => panel.source === source);
   const shared = source ? panels.filter((panel) => panel.is_of_all_sources) : [];
   const suffix = sources.size > 1 ? ", all sources" : "";
   // Plotly measures its box, so all boxes are laid out first.
-  [...own.map((panel) => drawPanel(panel, panel.title, steps)), ...shared.map((panel) => drawPanel(panel, panel.title + suffix, steps))]
+  [...selected.map((panel) => drawPanel(panel, panel.title, steps)), ...shared.map((panel) => drawPanel(panel, panel.title + suffix, steps))]
     .forEach((draw) => draw());
 }
 
