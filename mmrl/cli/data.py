@@ -1,9 +1,8 @@
-"""`mmrl data`: writes a recipe's rows to a file."""
+"""`mmrl data` writes a recipe's rows to a file."""
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import compress
-from operator import not_
 from pathlib import Path
 from typing import Any
 
@@ -22,42 +21,66 @@ from mmrl.data.writing import check_destination, write_samples
 def write_recipe(
     name: str, settings: Sequence[str], output: Path, holdout: float, seed: int, plugins: Sequence[str], force: bool
 ) -> None:
+    """Runs a recipe with its KEY=VALUE `settings`. With `holdout`, that share of the rows goes to OUTPUT_eval."""
     check_destination(output, force)
-    held_output = output.with_stem(f"{output.stem}_eval")
+    eval_output = output.with_stem(f"{output.stem}_eval")
     if holdout:
-        check_destination(held_output, force)
-    elif held_output.exists():
-        notice(f"Warning: {held_output} is from an earlier split, so {output} may now hold its rows too.")
-    check_tasks(list(map(as_plugin, plugins)), {})
+        check_destination(eval_output, force)
+    elif eval_output.exists():
+        notice(
+            f"Warning: {eval_output} is from an earlier split, so its rows may now also be in {output}. Remove it, "
+            "or split again with --holdout."
+        )
+    check_tasks([as_plugin(plugin) for plugin in plugins], {})  # this loads the plugins
     values: dict[str, Any] = {}
     for setting in settings:
         apply_override(values, setting)
     recipe = resolve_recipe(RecipeConfig.model_validate(values | {"name": name}), name)
-    samples = _usable(run_recipe(recipe, name), name)
+    samples = _usable_samples(run_recipe(recipe, name), name)
     if not holdout:
-        print(f"Wrote {write_samples(samples, output):,} rows to {output}.")
+        _write_rows(samples, output)
         return
+
+    # The split needs to see all rows before any is written.
     spool = Spool[Sample]()
     for sample in samples:
         spool.append(sample)
-    held = held_out(spool, holdout, seed)
-    for path, chosen in [(output, map(not_, held)), (held_output, held)]:
-        print(f"Wrote {write_samples(compress(spool, chosen), path):,} rows to {path}.")
+    is_held_out = held_out(spool, holdout, seed)
+    is_for_training = [not held for held in is_held_out]
+    _write_rows(compress(spool, is_for_training), output)
+    _write_rows(compress(spool, is_held_out), eval_output)
 
 
-def _usable(items: Iterable[Sample | UserError], name: str) -> Iterator[Sample]:
-    good, bad, missing = 0, 0, []
+def _write_rows(samples: Iterable[Sample], path: Path) -> None:
+    count = write_samples(samples, path)
+    print(f"Wrote {count:,} rows to {path}.")
+
+
+def _usable_samples(items: Iterable[Sample | UserError], recipe_name: str) -> Iterator[Sample]:
+    """Yields the samples, and reports the bad rows and missing media. Raises UserError if no row is usable."""
+    usable_count = 0
+    bad_count = 0
+    missing_files = []  # one for each row that lacks any
     for item in items:
         if isinstance(item, UserError):
-            bad += 1
+            bad_count += 1
             notice(f"Skipping {item}")
             continue
-        good += 1
-        missing += [each for each in media_of(item) if isinstance(each, Path) and not os.path.isfile(each)][:1]
+        usable_count += 1
+        missing_file = _first_missing_file(item)
+        if missing_file is not None:
+            missing_files.append(missing_file)
         yield item
-    if not good:
-        raise UserError(f"recipe {name} gave no usable rows, so nothing was written")
-    if bad:
-        notice(f"{bad:,} bad row(s) were skipped; each is listed above.")
-    if missing:
-        notice(f"{len(missing):,} row(s) name media that is not there, such as {missing[0]}.")
+    if not usable_count:
+        raise UserError(f"recipe {recipe_name} gave no usable rows, so nothing was written")
+    if bad_count:
+        notice(f"{bad_count:,} bad row(s) were skipped; each is listed above.")
+    if missing_files:
+        notice(f"{len(missing_files):,} row(s) name media that is not there, such as {missing_files[0]}.")
+
+
+def _first_missing_file(sample: Sample) -> Path | None:
+    for media in media_of(sample):
+        if isinstance(media, Path) and not os.path.isfile(media):
+            return media
+    return None

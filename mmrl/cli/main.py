@@ -1,4 +1,4 @@
-"""The commands. Each imports what it needs when it runs, so that `--help` is quick."""
+"""Declares the commands. Each imports what it needs only when it runs, so that `--help` is quick and needs no torch."""
 
 import importlib.metadata
 import io
@@ -6,13 +6,14 @@ import json
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
-from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 from urllib.parse import urlsplit
 
 import typer
+from typer import Argument, Option
 
+from mmrl.cli.arguments import ConfigArgument, Coordinates, Force, Kind, Output, Overrides, Precision
 from mmrl.config.loading import load_config
 from mmrl.config.schema import Config
 from mmrl.config.stages import stages_of
@@ -23,15 +24,11 @@ from mmrl.distributed.environment import placement
 from mmrl.distributed.launch import spread
 
 app = typer.Typer(
-    help="Reinforcement learning on verifiable rewards for vision-language models.",
+    help="Train vision-language models with reinforcement learning on verifiable rewards.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-ConfigArgument = Annotated[str, typer.Argument(help="A YAML file, or a shipped config's name such as quickstart.")]
-Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="For example train.steps=10.")]
-Output = Annotated[Path, typer.Option("--output", "-o", help="A .jsonl, .json or .parquet file.")]
-Force = Annotated[bool, typer.Option("--force", help="Replace files that exist.")]
 
 
 def _print_version(is_asked: bool) -> None:
@@ -42,14 +39,14 @@ def _print_version(is_asked: bool) -> None:
 
 @app.callback()
 def _options(
-    version: Annotated[bool, typer.Option("--version", help="Print the version.", callback=_print_version)] = False,
+    version: Annotated[bool, Option("--version", help="Print the version.", callback=_print_version)] = False,
 ) -> None:
     pass
 
 
 @app.command()
 def train(config: ConfigArgument, overrides: Overrides = None) -> None:
-    """Train a model, on every GPU of this machine. Run it again to resume."""
+    """Train a model on every GPU of this machine. Run the same command again to resume."""
     settings = load_config(config, overrides or [])
     with _on_every_gpu(settings):
         from mmrl.trainer import train
@@ -61,18 +58,20 @@ def train(config: ConfigArgument, overrides: Overrides = None) -> None:
 def evaluate(
     config: ConfigArgument,
     overrides: Overrides = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
-    pass_at: Annotated[list[int] | None, typer.Option(metavar="K", help="Also report pass@K. May be repeated.")] = None,
-    samples: Annotated[int | None, typer.Option(help="Samples per row for pass@K; by default the largest K.")] = None,
+    as_json: Annotated[bool, Option("--json", help="Print the metrics as one JSON object.")] = False,
+    pass_at: Annotated[list[int] | None, Option(metavar="K", help="Also report pass@K. You may repeat it.")] = None,
+    samples: Annotated[
+        int | None, Option(help="Sample this many completions per row for pass@K. The default is the largest K.")
+    ] = None,
 ) -> None:
-    """Evaluate the run's latest checkpoint, or the model itself if there is none."""
+    """Evaluate the run's latest checkpoint, or the config's model if there is no checkpoint."""
     settings = load_config(config, overrides or [])
     with _on_every_gpu(settings):
         from mmrl.evaluation import evaluate
         from mmrl.run.folder import finite
         from mmrl.scoring.evaluation_metrics import as_table
 
-        with redirect_stdout(sys.stderr):  # whatever a plugin prints must not spoil the result
+        with redirect_stdout(sys.stderr):  # keeps whatever a plugin prints out of the result
             metrics = evaluate(settings, pass_at or [], samples)
         if placement().rank == 0:
             print(json.dumps(finite(metrics)) if as_json else printable(as_table(metrics)))
@@ -82,37 +81,34 @@ def evaluate(
 def serve(
     config: ConfigArgument,
     overrides: Overrides = None,
-    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int | None, typer.Option(min=0, max=65535, help="By default rollout.server.url's.")] = None,
-    processes: Annotated[int | None, typer.Option(min=1, help="By default one for each GPU.")] = None,
+    host: Annotated[str, Option(help="Listen on this address.")] = "127.0.0.1",
+    port: Annotated[
+        int | None, Option(min=0, max=65535, help="Listen on this port. The default is the one in rollout.server.url.")
+    ] = None,
+    processes: Annotated[int | None, Option(min=1, help="Start this many. The default is one for each GPU.")] = None,
 ) -> None:
-    """Run vLLM on this machine's GPUs, for a trainer that has `rollout.backend: server`."""
+    """Run vLLM on this machine's GPUs, for a trainer whose config has `rollout.backend: server`."""
     settings = load_config(config, overrides or [])
     spread(processes, loopback=is_loopback(host))
     from mmrl.distributed.cluster import failing_together
     from mmrl.inference.vllm.server import Server
 
     with failing_together():
-        Server(settings, host, urlsplit(settings.rollout.server.url).port or 0 if port is None else port).run()
-
-
-class Precision(StrEnum):
-    float32 = "float32"
-    bfloat16 = "bfloat16"
+        if port is None:
+            port = urlsplit(settings.rollout.server.url).port or 0
+        Server(settings, host, port).run()
 
 
 @app.command()
 def export(
-    run: Annotated[Path, typer.Argument(help="A run folder.")],
-    output: Annotated[Path, typer.Option("--output", "-o", help="The folder to write.")],
-    step: Annotated[str, typer.Option(help="A checkpoint's step, `last` or `best`.")] = "last",
-    adapter: Annotated[
-        bool, typer.Option("--adapter", help="Write a LoRA run's adapter, not the merged model.")
-    ] = False,
-    dtype: Annotated[Precision | None, typer.Option(help="By default the one that the run computed in.")] = None,
-    force: Annotated[bool, typer.Option("--force", help="Replace an earlier export.")] = False,
+    run: Annotated[Path, Argument(help="The run's `output` folder.")],
+    output: Annotated[Path, Option("--output", "-o", help="Write the model to this folder.")],
+    step: Annotated[str, Option(help="Export this checkpoint: a step's number, `last` or `best`.")] = "last",
+    adapter: Annotated[bool, Option("--adapter", help="Write a LoRA run's adapter, not the merged model.")] = False,
+    dtype: Annotated[Precision | None, Option(help="Write this dtype. The default is the run's own.")] = None,
+    force: Annotated[bool, Option("--force", help="Replace an earlier export in that folder.")] = False,
 ) -> None:
-    """Write a plain transformers model, with its processor and a model card."""
+    """Write a checkpoint as a plain transformers model, with its processor and a model card."""
     from mmrl.cli.export import export_run
 
     export_run(run, output, step, adapter, dtype, force)
@@ -120,41 +116,44 @@ def export(
 
 @app.command()
 def report(
-    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="A run folder, or several to overlay.")],
-    output: Annotated[Path | None, typer.Option("--output", "-o", help="By default in the first RUN.")] = None,
+    runs: Annotated[list[Path], Argument(metavar="RUN...", help="A run's `output` folder, or several to overlay.")],
+    output: Annotated[
+        Path | None, Option("--output", "-o", help="Write this file. By default it goes in the first RUN.")
+    ] = None,
 ) -> None:
-    """Write one HTML file with a run's curves and answers. The run may still be going."""
+    """Write one HTML file with a run's curves and answers. The run may still be training."""
     from mmrl.reporting.report import write_report
 
-    print(printable(f"Wrote {write_report(runs, output)}."))
-
-
-class Coordinates(StrEnum):
-    pixel = "pixel"
-    norm1000 = "norm1000"
+    file = write_report(runs, output)
+    print(printable(f"Wrote {file}."))
 
 
 @app.command()
 def score(
-    file: Annotated[Path, typer.Argument(help="Rows that have a `completion`.")],
-    coords: Annotated[Coordinates, typer.Option(help="How the completions write coordinates.")] = Coordinates.pixel,
-    config: Annotated[str | None, typer.Option(help="Take plugins and task options from this config.")] = None,
-    progress: Annotated[float, typer.Option(min=0, max=1, help="The share of training done, for schedules.")] = 0.0,
+    file: Annotated[Path, Argument(help="A file of rows, each of which has a `completion`.")],
+    coords: Annotated[
+        Coordinates, Option(help="Read coordinates as pixels of the original image, or as 0 to 1000.")
+    ] = Coordinates.pixel,
+    config: Annotated[str | None, Option(help="Take plugins and task options from this config.")] = None,
+    progress: Annotated[
+        float, Option(min=0, max=1, help="Set scheduled options as if this share of training were done.")
+    ] = 0.0,
 ) -> None:
     """Score given completions as training would, and print one JSON line for each."""
     from mmrl.cli.score import print_scores
 
-    raise typer.Exit(print_scores(file, coords is Coordinates.norm1000, config, progress))
+    status = print_scores(file, coords is Coordinates.norm1000, config, progress)
+    raise typer.Exit(status)
 
 
 @app.command()
 def check(
     config: ConfigArgument,
     overrides: Overrides = None,
-    limit: Annotated[int | None, typer.Option(min=1, help="Check only this many rows of each source.")] = None,
-    gpus: Annotated[int | None, typer.Option(min=1, help="Of all nodes, for the estimate of memory.")] = None,
+    limit: Annotated[int | None, Option(min=1, help="Check only this many rows of each source.")] = None,
+    gpus: Annotated[int | None, Option(min=1, help="Estimate memory for this many GPUs, over all nodes.")] = None,
 ) -> None:
-    """Check a config and all its rows with no weights loaded, and draw what the model will see."""
+    """Check a config and all its rows without loading weights, and draw what the model will see."""
     settings = load_config(config, overrides or [])
     from mmrl.cli.check import check_stages
 
@@ -163,15 +162,19 @@ def check(
 
 @app.command()
 def data(
-    recipe: Annotated[str, typer.Argument(help="For example coco; `mmrl list recipes` shows them.")],
+    recipe: Annotated[str, Argument(help="A recipe's name, such as coco. `mmrl list recipes` shows them all.")],
     output: Output,
-    settings: Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="The recipe's.")] = None,
-    holdout: Annotated[float, typer.Option(min=0, max=0.99, help="The share of rows for OUTPUT_eval.")] = 0.0,
-    seed: Annotated[int, typer.Option(help="Of the hold-out split.")] = 0,
-    plugin: Annotated[list[str] | None, typer.Option(help="A file that registers a recipe.")] = None,
+    settings: Annotated[
+        list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Set the recipe's settings, as in count=100.")
+    ] = None,
+    holdout: Annotated[
+        float, Option(min=0, max=0.99, help="Hold out this share of the rows, in a second file named OUTPUT_eval.")
+    ] = 0.0,
+    seed: Annotated[int, Option(help="Choose the held-out rows with this seed.")] = 0,
+    plugin: Annotated[list[str] | None, Option(help="Load this Python file, which registers a recipe.")] = None,
     force: Force = False,
 ) -> None:
-    """Write a recipe's rows to a file."""
+    """Convert or generate a data set with a recipe, and write its rows to a file."""
     from mmrl.cli.data import write_recipe
 
     write_recipe(recipe, settings or [], output, holdout, seed, plugin or [], force)
@@ -182,26 +185,29 @@ def filter_by_difficulty(
     config: ConfigArgument,
     output: Output,
     overrides: Overrides = None,
-    least: Annotated[float, typer.Option("--min", min=0, max=1, help="The lowest pass rate kept.")] = 0.01,
-    most: Annotated[float, typer.Option("--max", min=0, max=1, help="The highest pass rate kept.")] = 0.99,
-    samples: Annotated[int | None, typer.Option(min=1, help="For each row; by default the group size.")] = None,
-    best: Annotated[Path | None, typer.Option(help="Also write each row's best right completion here.")] = None,
+    min_rate: Annotated[float, Option("--min", min=0, max=1, help="Drop rows whose pass rate is lower.")] = 0.01,
+    max_rate: Annotated[float, Option("--max", min=0, max=1, help="Drop rows whose pass rate is higher.")] = 0.99,
+    samples: Annotated[
+        int | None, Option(min=1, help="Sample this many completions per row. The default is rollout.group_size.")
+    ] = None,
+    best: Annotated[Path | None, Option(help="Also write each row's best right completion to this file.")] = None,
     force: Force = False,
 ) -> None:
-    """Sample the current model on the training rows, and keep those of middling difficulty."""
+    """Sample the current model on the training rows, and keep the rows that it solves only some of the time."""
     settings = load_config(config, overrides or [])
     from mmrl.cli.filter import filter_rows
 
-    filter_rows(stages_of(settings)[-1].config, output, (least, most), samples, best, force)
+    last_stage = stages_of(settings)[-1]
+    filter_rows(last_stage.config, output, (min_rate, max_rate), samples, best, force)
 
 
 @app.command()
 def init(
-    config: Annotated[str, typer.Argument(help="A shipped config; `mmrl list configs` shows them.")] = "quickstart",
-    output: Annotated[Path | None, typer.Option("--output", "-o", help="By default CONFIG.yaml.")] = None,
+    config: Annotated[str, Argument(help="A shipped config's name. `mmrl list configs` shows them.")] = "quickstart",
+    output: Annotated[Path | None, Option("--output", "-o", help="Write this file instead of CONFIG.yaml.")] = None,
     force: Force = False,
 ) -> None:
-    """Copy a shipped config to edit, with the JSON Schema that lets an editor check it."""
+    """Copy a shipped config for you to edit, with a JSON Schema that lets your editor check it."""
     from mmrl.cli.init import copy_config
 
     file = copy_config(config, output, force)
@@ -216,24 +222,18 @@ def schema() -> None:
     print(json.dumps(json_schema(), indent=1))
 
 
-class Kind(StrEnum):
-    tasks = "tasks"
-    recipes = "recipes"
-    presets = "presets"
-    configs = "configs"
-
-
 @app.command("list")
-def list_what_there_is(kind: Annotated[Kind | None, typer.Argument(help="By default all four.")] = None) -> None:
-    """Show the tasks, recipes, presets and shipped configs."""
+def list_names(kind: Annotated[Kind | None, Argument(help="Show only this kind.")] = None) -> None:
+    """Show the tasks, data recipes, algorithm presets and shipped configs."""
     from mmrl.cli.listing import listing
 
-    print(printable("\n\n".join(map(listing, [kind] if kind else Kind))))
+    kinds = [kind] if kind else list(Kind)
+    print(printable("\n\n".join(map(listing, kinds))))
 
 
 @app.command()
-def new_task(name: Annotated[str, typer.Argument(help="For example colour_names.")]) -> None:
-    """Write a working task plugin, its test and a config."""
+def new_task(name: Annotated[str, Argument(help="The new task's name, such as colour_names.")]) -> None:
+    """Write a working task plugin, a test for it and a config that trains on it."""
     from mmrl.cli.new_task import write_task
 
     plugin, test, config = write_task(name)
@@ -242,7 +242,7 @@ def new_task(name: Annotated[str, typer.Argument(help="For example colour_names.
 
 @app.command()
 def doctor() -> None:
-    """Say what this machine will use, and why."""
+    """Show which device, precision, kernels and rollout backend this machine will use, and why."""
     from mmrl.cli.doctor import diagnose
 
     for topic, finding in diagnose():
@@ -251,22 +251,24 @@ def doctor() -> None:
 
 @contextmanager
 def _on_every_gpu(config: Config) -> Iterator[None]:
+    """Runs the block in one process for each GPU. If one rank fails, all of them stop."""
     spread(config.distributed.processes, loopback=not config.rollout.server.reaches_out)
     from mmrl.distributed.cluster import failing_together
 
     with failing_together():
         try:
             yield
-        except Interrupted as stop:
+        except Interrupted as interrupt:
             if placement().size > 1:
                 raise
-            notice(str(stop))
-            raise typer.Exit(exit_status(stop)) from None
+            notice(str(interrupt))
+            raise typer.Exit(exit_status(interrupt)) from None
 
 
 def main() -> None:
+    """Runs the command line. A UserError ends it with a message and exit status 2, and no traceback."""
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # rows may hold what the terminal's encoding lacks
+        sys.stdout.reconfigure(errors="backslashreplace")  # rows may hold characters that the terminal's encoding lacks
     try:
         app(prog_name="mmrl")
     except UserError as error:

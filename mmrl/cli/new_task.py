@@ -1,4 +1,4 @@
-"""`mmrl new-task`: a plugin, its test and a config, which work as written."""
+"""`mmrl new-task` writes a plugin, its test and a config, which work as written."""
 
 import importlib.util
 import keyword
@@ -11,19 +11,23 @@ from mmrl.core.registry import TASKS
 
 
 def write_task(name: str) -> list[Path]:
+    """Writes the plugin, the test and the config in the working directory, and returns their paths in that order."""
     module = name.replace("-", "_")
     if not re.fullmatch(r"[a-z][a-z0-9_]*", module) or keyword.iskeyword(module):
         raise UserError(f"{name!r} cannot name a Python file; use lower-case letters, digits and _, as in colour_names")
-    files = {
-        "task.py": Path(f"{module}.py"),
-        "test.py": Path(f"test_{module}.py"),
-        "config.yaml": Path(f"{module}.yaml"),
+    paths_by_template = {
+        "task.py.template": Path(f"{module}.py"),
+        "test.py.template": Path(f"test_{module}.py"),
+        "config.yaml.template": Path(f"{module}.yaml"),
     }
-    if existing := [path for path in files.values() if path.exists()]:
-        raise UserError(f"{existing[0]} already exists; move it, or choose another name")
+    for path in paths_by_template.values():
+        if path.exists():
+            raise UserError(f"{path} already exists; move it, or choose another name")
     if name in TASKS.names() or importlib.util.find_spec(module):
         raise UserError(f"{name!r} is taken by a task or an installed module; choose another name")
-    for template, path in files.items():
-        text = Template(Path(__file__).with_name(f"{template}.template").read_text(encoding="utf-8"))
-        path.write_text(text.substitute(name=name, module=module, cls=module.title().replace("_", "") + "Task"))
-    return list(files.values())
+
+    class_name = module.title().replace("_", "") + "Task"
+    for template_name, path in paths_by_template.items():
+        template = Template(Path(__file__).with_name(template_name).read_text(encoding="utf-8"))
+        path.write_text(template.substitute(name=name, module=module, cls=class_name))
+    return list(paths_by_template.values())

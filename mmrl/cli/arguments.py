@@ -1,0 +1,38 @@
+"""The arguments that several commands share, and the choices that some of them offer."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+ConfigArgument = Annotated[str, typer.Argument(help="A YAML file, or the name of a shipped config such as quickstart.")]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[KEY=VALUE]...", help="Override keys of the config, as in train.steps=10."),
+]
+Output = Annotated[Path, typer.Option("--output", "-o", help="Write the rows to this .jsonl, .json or .parquet file.")]
+Force = Annotated[bool, typer.Option("--force", help="Replace files that already exist.")]
+
+
+class Precision(StrEnum):
+    """The dtypes that `mmrl export` can write."""
+
+    float32 = "float32"
+    bfloat16 = "bfloat16"
+
+
+class Coordinates(StrEnum):
+    """The ways in which the completions given to `mmrl score` may write coordinates."""
+
+    pixel = "pixel"
+    norm1000 = "norm1000"
+
+
+class Kind(StrEnum):
+    """The things that `mmrl list` can show."""
+
+    tasks = "tasks"
+    recipes = "recipes"
+    presets = "presets"
+    configs = "configs"
