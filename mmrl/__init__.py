@@ -45,10 +45,12 @@ __all__ = [
     "register_task",
     "train",
 ]
+# These names are imported from their modules on first use, since that imports torch.
 _NEED_TORCH = {"Trainer": "mmrl.trainer", "train": "mmrl.trainer", "evaluate": "mmrl.evaluation"}
 
 
 def __getattr__(name: str) -> Any:
     if name in _NEED_TORCH:
-        return getattr(import_module(_NEED_TORCH[name]), name)
+        module = import_module(_NEED_TORCH[name])
+        return getattr(module, name)
     raise AttributeError(f"module 'mmrl' has no attribute {name!r}")

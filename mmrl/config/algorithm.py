@@ -1,4 +1,4 @@
-"""The `algorithm` section: parts that combine freely, and presets that are only their defaults."""
+"""The `algorithm` section. Its parts combine freely, and a preset is only a set of defaults for them."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
@@ -13,56 +13,78 @@ PositiveShare = Annotated[float, Field(gt=0, le=1)]
 
 
 class OverlongConfig(ConfigSection):
+    """Holds the settings of DAPO's penalty for completions near the length limit."""
+
     share: PositiveShare = 0.2
-    """Of `rollout.max_new_tokens`, over which the penalty grows."""
+    """The penalty grows from 0 over this last share of `rollout.max_new_tokens`."""
     penalty: PositiveFloat = 1.0
+    """A completion that reaches the limit loses this much reward."""
 
 
 class LengthBonusConfig(ConfigSection):
+    """Holds the settings of Video-R1's bonus for right answers within a range of lengths."""
+
     bonus: PositiveFloat = 0.2
+    """This is added to the reward, if the group has at least two right answers."""
     min_tokens: PositiveInt = 320
+    """A shorter completion earns no bonus."""
     max_tokens: PositiveInt = 512
+    """A longer completion earns no bonus."""
 
     @model_validator(mode="after")
-    def _order_the_lengths(self) -> Self:
+    def _check_length_order(self) -> Self:
         if self.min_tokens > self.max_tokens:
             raise ValueError(f"min_tokens cannot be above max_tokens ({self.max_tokens})")
         return self
 
 
 class LengthPenaltyConfig(ConfigSection):
+    """Holds the settings of GRPO-lambda's penalty for long right answers in easy groups."""
+
     share: PositiveShare = 0.2
-    """Of the step's groups, from the most accurate down."""
+    """The penalty applies to this share of the step's groups, starting from the most accurate."""
     penalty: PositiveShare = 0.2
+    """A right answer loses at most this much reward."""
 
 
 class RefillConfig(ConfigSection):
+    """Holds the settings of DAPO's dynamic sampling."""
+
     rounds: PositiveInt = 3
-    """Batches sampled after the first."""
+    """At most this many more batches are sampled to fill a step."""
     min_accuracy: Share = 0.0
+    """A group with a lower mean accuracy is replaced too."""
     max_accuracy: Share = 1.0
+    """A group with a higher mean accuracy is replaced too."""
 
     @model_validator(mode="after")
-    def _leave_a_band(self) -> Self:
+    def _check_accuracy_order(self) -> Self:
         if self.min_accuracy >= self.max_accuracy:
             raise ValueError(f"min_accuracy must be below max_accuracy ({self.max_accuracy:g})")
         return self
 
 
 class ReplayConfig(ConfigSection):
+    """Holds the settings of the replay buffer."""
+
     groups: PositiveInt = 4
-    """Added to each step."""
+    """This many earlier groups are added to each step."""
     capacity: PositiveInt = 64
-    """Groups kept."""
+    """The replay buffer holds this many groups."""
     max_age: PositiveInt = 8
-    """In steps."""
+    """A group leaves the buffer after this many steps."""
 
 
 class TemporalConfig(ConfigSection):
-    bonus: PositiveFloat = 0.3
-    margin: PositiveFloat = 0.8
-    """Times the accuracy on shuffled frames, which ordered frames must reach."""
+    """Holds the settings of T-GRPO's bonus for using the order of a video's frames."""
 
+    bonus: PositiveFloat = 0.3
+    """Each right answer earns this much, if its group reaches the margin."""
+    margin: PositiveFloat = 0.8
+    """The accuracy on ordered frames must reach this multiple of the accuracy on shuffled frames."""
+
+
+PresetName = Literal["grpo", "dapo", "dr_grpo", "gspo", "cispo", "sapo", "cpgd", "rloo", "reinforce_pp", "bnpo", "sft"]
 
 # Clips and gates act only once the weights have moved, so the methods that are about them take a second update.
 _OFF_POLICY = {"updates_per_rollout": 2}
@@ -79,71 +101,74 @@ PRESETS: Mapping[str, Mapping[str, Any]] = {
     "bnpo": {"scale": "beta"},
     "sft": {"loss": "sft"},
 }
-_ONLY_FOR_LOSS = {"thought_dropout": "sft", "sapo_temperatures": "sapo", "drift_coef": "cpgd"}
-_ALSO_FOR_SFT = {"name", "loss", "aggregation", "kl_coef", "entropy_coef", "updates_per_rollout", "thought_dropout"}
+
+# Each of these keys is read by one loss only.
+_LOSS_OF_KEY = {"thought_dropout": "sft", "sapo_temperatures": "sapo", "drift_coef": "cpgd"}
+_SFT_KEYS = {"name", "loss", "aggregation", "kl_coef", "entropy_coef", "updates_per_rollout", "thought_dropout"}
 
 
 class AlgorithmConfig(ConfigSection):
-    name: Literal["grpo", "dapo", "dr_grpo", "gspo", "cispo", "sapo", "cpgd", "rloo", "reinforce_pp", "bnpo", "sft"] = (
-        "grpo"
-    )
-    """A preset, which sets the defaults of the other keys. Those shown are `grpo`'s."""
+    """Says how rewards become advantages, and advantages a loss."""
+
+    name: PresetName = "grpo"
+    """Picks a preset, which sets the defaults of the other keys. The defaults shown are those of `grpo`."""
 
     loss: Literal["clip", "cispo", "sapo", "cpgd", "sft"] = "clip"
-    """The surrogate."""
+    """Picks the surrogate loss. `clip` is PPO's, and `sft` is plain cross-entropy."""
     ratio: Literal["token", "sequence_mean", "sequence_sum"] = "token"
-    """For each token, or one for the completion."""
+    """Each token has its own importance ratio, or shares the geometric mean or the product over its completion."""
     clip_low: Share = 0.2
-    """The ratio's floor is 1 minus this."""
+    """The ratio is clipped from below at 1 minus this."""
     clip_high: NonNegativeFloat = 0.2
-    """The ratio's ceiling is 1 plus this."""
+    """The ratio is clipped from above at 1 plus this."""
     sapo_temperatures: tuple[PositiveFloat, PositiveFloat] = (1.0, 1.05)
-    """For positive advantages, and for the rest."""
+    """SAPO's gate uses the first temperature for positive advantages, and the second for the rest."""
     drift_coef: NonNegativeFloat = 0.001
-    """Weight of CPGD's drift term."""
+    """Sets the weight of CPGD's drift term."""
     aggregation: Literal["token", "sequence", "constant"] = "token"
-    """What the loss is a mean over."""
+    """The loss is a mean over tokens, a mean of completions' means, or a sum over completions x `max_new_tokens`."""
     kl_coef: NonNegativeFloat = 0.0
-    """Weight of the KL term, against the model at the stage's start."""
+    """Sets the weight of the KL term. The reference is the model as it was at the start of the stage."""
     entropy_coef: NonNegativeFloat = 0.0
-    """Weight of a bonus for each token's entropy."""
+    """Sets the weight of a bonus for each token's entropy."""
     high_entropy_share: PositiveShare = 1.0
-    """The surrogate counts only on this share of the tokens, those of most entropy."""
+    """The surrogate loss counts only this share of the tokens, those with the highest entropy."""
     mask_truncated: bool = False
-    """Completions that were cut off carry no loss."""
+    """Leaves completions that were cut off at the length limit out of the loss."""
     updates_per_rollout: PositiveInt = 1
+    """The optimiser makes this many updates on each step's completions."""
 
     baseline: Literal["group", "leave_one_out", "batch"] = "group"
-    """What is taken from a reward."""
+    """Picks the mean that is subtracted from a reward: that of its group, of the others in it, or of the step."""
     scale: Literal["group", "batch", "mean", "beta", "none"] = "group"
-    """What that is divided by."""
+    """Picks what the centred reward is divided by. `group` and `batch` are the rewards' standard deviation."""
     difficulty_weights: bool = False
-    """Weigh hard groups more."""
+    """Multiplies advantages by exp(1 - the group's mean accuracy), so that hard groups weigh more."""
 
     overlong: Annotated[OverlongConfig | None, SWITCH] = None
-    """A penalty near the length limit."""
+    """Penalises completions near the length limit, as in DAPO."""
     length_bonus: Annotated[LengthBonusConfig | None, SWITCH] = None
-    """For right answers within a range of lengths."""
+    """Gives a bonus to right answers within a range of lengths."""
     length_penalty: Annotated[LengthPenaltyConfig | None, SWITCH] = None
-    """For long right answers in easy groups."""
+    """Penalises long right answers in easy groups."""
     temporal: Annotated[TemporalConfig | None, SWITCH] = None
-    """A bonus where a video's order helps."""
+    """Samples each video with shuffled frames too, and gives a bonus where their order helps (T-GRPO)."""
     majority_vote: bool = False
-    """Score a row without an `answer` against its group's most common one."""
+    """Scores a row that has no `answer` against its group's most common answer."""
 
     refill: Annotated[RefillConfig | None, SWITCH] = None
-    """Replace flat groups with new ones."""
+    """Replaces flat groups, whose rewards are all equal, with new ones. This is DAPO's dynamic sampling."""
     replay: Annotated[ReplayConfig | None, SWITCH] = None
-    """Train again on earlier groups."""
+    """Trains again on groups from earlier steps."""
     inject_target: bool = False
-    """Add the task's target to a group with no right answer."""
+    """Adds the task's ideal answer to a group that has no right answer."""
     thought_dropout: Share = 0.0
-    """In `sft`, the chance that a completion's reasoning is emptied."""
+    """With `sft`, a completion's reasoning is emptied with this probability."""
 
     _advice = {
         **dict.fromkeys(["beta", "kl"], "did you mean 'kl_coef'?"),
         **dict.fromkeys(["epsilon", "epsilon_high", "clip", "clip_ratio"], "set 'clip_low' and 'clip_high'"),
-        "loss_type": "did you mean 'name'? The parts of a preset are 'loss' and 'aggregation'",
+        "loss_type": "did you mean 'name'? It picks a preset, whose 'loss' and 'aggregation' can also be set alone",
         "num_iterations": "did you mean 'updates_per_rollout'?",
         "scale_rewards": "did you mean 'scale'?",
         "top_entropy_quantile": "did you mean 'high_entropy_share'?",
@@ -151,43 +176,54 @@ class AlgorithmConfig(ConfigSection):
 
     @property
     def supervised(self) -> bool:
+        """Tells whether the model imitates given completions instead of sampling its own."""
         return self.loss == "sft"
 
     @property
     def needs_every_token(self) -> bool:
-        """Whether a completion with no advantage still bears on the gradient."""
-        drifts = self.loss == "cpgd" and (self.updates_per_rollout > 1 or self.replay)
-        return bool(self.kl_coef or self.entropy_coef or self.high_entropy_share < 1 or drifts)
+        """Tells whether a completion with zero advantage still affects the gradient."""
+        if self.kl_coef or self.entropy_coef or self.high_entropy_share < 1:
+            return True
+        is_off_policy = self.updates_per_rollout > 1 or self.replay is not None
+        return self.loss == "cpgd" and is_off_policy
 
     def own_settings(self) -> dict[str, Any]:
-        """Without the preset's, which must give way if `name` changes."""
-        return self.model_dump(include=self.model_fields_set | {"name"}) | {
-            key: getattr(self, key).model_dump()
-            for key in type(self).model_fields
-            if isinstance(part := getattr(self, key), Section) and part != type(part)()
-        }
+        """Returns the settings that the user chose, without the preset's, which must give way if `name` changes."""
+        settings = self.model_dump(include=self.model_fields_set | {"name"})
+        # Python code may have edited a preset's part in place, which `model_fields_set` does not record.
+        for key in type(self).model_fields:
+            part = getattr(self, key)
+            if isinstance(part, Section) and part != type(part)():
+                settings[key] = part.model_dump()
+        return settings
 
     @model_validator(mode="after")
     def _fill_in_the_preset(self) -> Self:
         for key, value in PRESETS[self.name].items():
-            if key not in self.model_fields_set:  # and it stays out, so that `own_settings` can tell
+            if key not in self.model_fields_set:
+                # `setattr` would add the key to `model_fields_set`, and `own_settings` would take it for the user's.
                 vars(self)[key] = value.model_copy() if isinstance(value, Section) else value
+        return self
+
+    @model_validator(mode="after")
+    def _refuse_unused_keys(self) -> Self:
         for key, field in type(self).model_fields.items():
-            is_idle = _ONLY_FOR_LOSS.get(key, self.loss) != self.loss or (self.supervised and key not in _ALSO_FOR_SFT)
-            if is_idle and getattr(self, key) != field.default:
+            if not self._loss_reads(key) and getattr(self, key) != field.default:
                 raise ValueError(f"`{key}` has no effect with the loss {self.loss}; remove it")
+        return self
+
+    @model_validator(mode="after")
+    def _check_scale_fits_baseline(self) -> Self:
         if self.baseline == "batch" and self.scale not in ("batch", "none"):
             raise ValueError(
-                f"`scale: {self.scale}` can be 0 where `baseline: batch` is not; set `scale` to batch or none"
+                f"with `baseline: batch`, `scale: {self.scale}` can divide a group's advantages by almost 0; "
+                "set `scale` to batch or none"
             )
         return self
 
-
-def without_preset(section: Any) -> Any:
-    """A run's resolved section names every key, so that it would hide any other preset."""
-    if not isinstance(section, dict) or section.keys() != AlgorithmConfig.model_fields.keys():
-        return section
-    if not isinstance(section["name"], str) or section["name"] not in PRESETS:
-        return section
-    preset = AlgorithmConfig.model_validate({"name": section["name"]}).model_dump(mode="json")
-    return {key: value for key, value in section.items() if key == "name" or value != preset[key]}
+    def _loss_reads(self, key: str) -> bool:
+        if key in _LOSS_OF_KEY:
+            return _LOSS_OF_KEY[key] == self.loss
+        if self.supervised:
+            return key in _SFT_KEYS
+        return True

@@ -17,10 +17,11 @@ from pydantic import (
 
 from mmrl.config.validation import SWITCH, AnchoredPath, ConfigSection
 from mmrl.core.errors import require
+from mmrl.core.sample import DECODE_TIMEOUT
 
 
 class RecipeConfig(ConfigSection):
-    """`name`, and that recipe's own settings."""
+    """Names a recipe. Every other key is one of that recipe's settings."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -28,29 +29,35 @@ class RecipeConfig(ConfigSection):
 
 
 class SourceConfig(ConfigSection):
+    """Describes one data set, which comes from a file or from a recipe."""
+
     path: AnchoredPath | None = None
-    """A file of rows."""
+    """Names a file of rows: JSONL, JSON, Parquet, CSV or TSV."""
     recipe: RecipeConfig | None = None
-    """In place of `path`: a recipe's `name` and its settings."""
+    """Takes the rows from a recipe instead of `path`. It holds the recipe's `name` and its settings."""
     name: str = ""
-    """For metrics. By default the file's stem or the recipe's name."""
+    """Names the source in metrics. The default is the file's stem or the recipe's name."""
     task: str | None = None
-    """For a file's rows that name none, and for all of a recipe's."""
+    """Sets the task of a file's rows that name none, or of all of a recipe's rows."""
     task_options: dict[str, Any] = Field(default_factory=dict)
-    """These override `tasks`."""
+    """Overrides the options under `tasks` for this source."""
     weight: PositiveFloat = 1.0
-    """Its share of the prompts, whatever its size."""
+    """Prompts are picked from the sources in proportion to their weights, whatever their sizes."""
     weight_schedule: list[NonNegativeFloat] | None = Field(default=None, min_length=2)
-    """Factors on `weight`, spread evenly over the stage and joined by lines."""
+    """Multiplies `weight` by these factors, which are spread evenly over the stage and interpolated linearly."""
     holdout: float = Field(default=0.0, ge=0, lt=1)
-    """The share of a training source that goes to evaluation."""
+    """Moves this share of a training source's rows to evaluation."""
     holdout_seed: int = 0
+    """Seeds the choice of the held-out rows."""
 
     def weight_at(self, progress: float) -> float:
+        """Returns the scheduled weight once the share `progress` of the stage is done."""
         factors = self.weight_schedule or [1.0, 1.0]
-        before, past = divmod(progress * (len(factors) - 1), 1)
-        left, right = (factors[min(int(before) + each, len(factors) - 1)] for each in (0, 1))
-        return self.weight * (left + past * (right - left))
+        last = len(factors) - 1
+        index, fraction = divmod(progress * last, 1)
+        left = factors[min(int(index), last)]
+        right = factors[min(int(index) + 1, last)]
+        return self.weight * (left + fraction * (right - left))
 
     @field_validator("recipe", mode="before")
     @classmethod
@@ -58,81 +65,95 @@ class SourceConfig(ConfigSection):
         return {"name": recipe} if isinstance(recipe, str) else recipe
 
     @model_validator(mode="after")
-    def _come_from_one_place(self) -> Self:
+    def _require_path_or_recipe(self) -> Self:
         if (self.path is None) == (self.recipe is None):
             raise ValueError("give either `path` or `recipe`")
-        self.name = self.name or (self.recipe.name if self.recipe else Path(str(self.path)).stem)
+        if not self.name:
+            self.name = self.recipe.name if self.recipe else Path(str(self.path)).stem
         return self
 
 
 def _as_sources(sources: Any) -> Any:
-    listed = sources if isinstance(sources, list | tuple) else [] if sources is None else [sources]
-    return [{"path": source} if isinstance(source, str | Path) else source for source in listed]
+    """Lets one source stand for a list of one, and a file's name for a source."""
+    if sources is None:
+        return []
+    if not isinstance(sources, list | tuple):
+        sources = [sources]
+    return [{"path": source} if isinstance(source, str | Path) else source for source in sources]
 
 
 Sources = Annotated[list[SourceConfig], BeforeValidator(_as_sources)]
 
 
 class CurriculumConfig(ConfigSection):
+    """Says how the sources' weights follow the rewards."""
+
     signal: Literal["advantage", "error"] = "advantage"
-    """`advantage` favours what is being learned, and `error` what is not yet solved."""
+    """`advantage` favours the sources that are being learned, and `error` those that are not yet solved."""
     temperature: PositiveFloat = 0.2
-    """Lower follows the signal more closely."""
+    """A lower temperature makes the weights follow the signal more closely."""
     smoothing: float = Field(default=0.8, ge=0, lt=1)
-    """The share of a source's running mean that a step keeps."""
+    """The running mean of a source's signal keeps this share of its value at each step."""
 
 
 class DataConfig(ConfigSection):
+    """Says which rows are trained and evaluated on, and how their media is read."""
+
     train: Sources = Field(min_length=1)
-    """Sources to train on. A file's name will do for one."""
+    """Lists the sources to train on. A file's name can stand for a source."""
     eval: Sources = Field(default_factory=list)
-    """Held-out sources, with the same keys."""
+    """Lists the sources to evaluate on. They take the same keys."""
     curriculum: Annotated[CurriculumConfig | None, SWITCH] = None
     """Adapts the sources' weights to the rewards."""
     max_prompt_tokens: PositiveInt | None = None
-    """A longer prompt is a bad row, and is never cut. By default what the model's context leaves."""
+    """A longer prompt is skipped as a bad row, never cut. The default is the context length less `max_new_tokens`."""
     max_bad_share: float = Field(default=0.2, ge=0, lt=1)
-    """The share of a source's rows that may be bad before the run stops."""
+    """The run stops if more than this share of a source's rows cannot be used."""
     workers: NonNegativeInt | None = None
-    """Threads that decode and resize; as many tokenise. By default a quarter of the cores, from 1 to 8."""
+    """This many threads decode and resize, and as many tokenise. The default is a quarter of the cores, from 1 to 8."""
     prefetch_mb: NonNegativeInt = 512
-    """Resized media that may wait for its step."""
-    decode_timeout: PositiveFloat = 120.0
-    """Seconds before a video's decoder is killed."""
+    """At most this many megabytes of resized media are read ahead of their step."""
+    decode_timeout: PositiveFloat = DECODE_TIMEOUT
+    """A video's decoder is killed after this many seconds."""
     video_decoder: Literal["pyav", "decord"] = "pyav"
+    """Picks the library that decodes videos."""
 
     @field_validator("eval")
     @classmethod
-    def _hold_out_only_from_training(cls, sources: list[SourceConfig]) -> list[SourceConfig]:
+    def _refuse_holdout(cls, sources: list[SourceConfig]) -> list[SourceConfig]:
         if any(source.holdout for source in sources):
             raise ValueError("`holdout` belongs on a source in data.train")
         return sources
 
     @field_validator("train")
     @classmethod
-    def _always_leave_a_source(cls, sources: list[SourceConfig]) -> list[SourceConfig]:
-        for schedule in (source.weight_schedule or [] for source in sources):
-            for progress in (number / (len(schedule) - 1) for number in range(len(schedule))):
+    def _require_a_weight_at_every_step(cls, sources: list[SourceConfig]) -> list[SourceConfig]:
+        # Weights are linear between a schedule's points, so their sum is lowest at one of those.
+        for scheduled in sources:
+            points = len(scheduled.weight_schedule or [])
+            for number in range(points):
+                progress = number / (points - 1)
                 if all(source.weight_at(progress) < 1e-9 * source.weight for source in sources):
                     raise ValueError(f"every `weight_schedule` is 0 at {progress:.0%} of the steps; keep one above 0")
         return sources
 
     @field_validator("video_decoder")
     @classmethod
-    def _be_installed(cls, decoder: str) -> str:
+    def _require_the_decoder(cls, decoder: str) -> str:
         if decoder == "decord":
             require("decord", "this decoder")
         return decoder
 
     @field_validator("train", "eval")
     @classmethod
-    def _tell_sources_apart(cls, sources: list[SourceConfig]) -> list[SourceConfig]:
+    def _make_names_unique(cls, sources: list[SourceConfig]) -> list[SourceConfig]:
         # Metrics go by name, so two sources must not share one.
-        seen = set()
+        taken = set()
         for source in sources:
-            stem, number = source.name, 1
-            while source.name in seen:
+            stem = source.name
+            number = 1
+            while source.name in taken:
                 number += 1
                 source.name = f"{stem}-{number}"
-            seen.add(source.name)
+            taken.add(source.name)
         return sources

@@ -1,7 +1,6 @@
-"""The config's JSON Schema, for editors. It adds to pydantic's the short forms that validators accept."""
+"""The config's JSON Schema, for editors. It is pydantic's, plus the plugins' settings and the accepted short forms."""
 
 from collections.abc import Callable, Iterator
-from operator import attrgetter
 from typing import Any
 
 from pydantic import BaseModel, PydanticUserError
@@ -13,54 +12,94 @@ from mmrl.core.console import notice
 from mmrl.core.registry import RECIPES, TASKS, Registry
 
 Schema = dict[str, Any]
-_NULL, _TEXT = {"type": "null"}, {"type": "string"}
+_NULL = {"type": "null"}
+_TEXT = {"type": "string"}
 
 
 def json_schema() -> Schema:
+    """Returns the schema of a config file, for the tasks and recipes that are installed or registered."""
     schema = Config.model_json_schema()
-    top, known = schema["properties"], schema["$defs"]
-    for section in ConfigSection.__subclasses__():
-        for key, field in section.model_fields.items():
-            if SWITCH in field.metadata:
-                known[section.__name__]["properties"][key]["anyOf"].append({"type": "boolean"})
-    tasks = {name: _embedded(each, f"task-{name}", known) for name, each in _loadable(TASKS, attrgetter("Options"))}
-    top["tasks"]["properties"] = {name: options | {"required": []} for name, options in tasks.items()}
-    known["RecipeConfig"]["properties"]["name"]["examples"] = RECIPES.names()
-    known["RecipeConfig"]["allOf"] = [_recipe(name, each, known) for name, each in _loadable(RECIPES, recipe_settings)]
-    source = known["SourceConfig"]["properties"]
-    source["recipe"]["anyOf"].append(_TEXT)
-    source["task"]["examples"] = TASKS.names()
-    one, data = {"anyOf": [{"$ref": "#/$defs/SourceConfig"}, _TEXT]}, known["DataConfig"]
-    for key in "train", "eval":
-        forms = [{"type": "array", "items": one}, *one["anyOf"], _NULL]
-        data["properties"][key] = {"description": data["properties"][key]["description"], "anyOf": forms}
-    data["required"], schema["required"] = [], ["model"]  # the stages may have the data
-    stage = known["StageConfig"]["properties"]
-    stage["tasks"], stage["algorithm"] = top["tasks"], top["algorithm"]
-    for name, keys in STAGE_KEYS.items():
-        whole = known[f"{name.title()}Config"]["properties"]
-        stage[name] |= {"properties": {key: whole[key] for key in keys}, "additionalProperties": False}
-    for key in top.keys() - {"model"}:
-        top[key] = {"description": top[key].get("description", ""), "anyOf": [top[key], _NULL]}
+    sections = schema["properties"]
+    definitions = schema["$defs"]
+    _allow_switches(definitions)
+    _add_task_options(sections, definitions)
+    _add_recipe_settings(definitions)
+    _allow_short_sources(definitions)
+    _add_stage_keys(sections, definitions)
+
+    # The stages may have all the data.
+    definitions["DataConfig"]["required"] = []
+    schema["required"] = ["model"]
+    # A section with nothing under it is null in YAML.
+    for key in sections.keys() - {"model"}:
+        sections[key] = {"description": sections[key].get("description", ""), "anyOf": [sections[key], _NULL]}
     return {"$schema": "https://json-schema.org/draft/2020-12/schema"} | schema
 
 
-def _recipe(name: str, model: type[BaseModel], known: Schema) -> Schema:
-    settings = _embedded(model, f"recipe-{name}", known)
-    settings["properties"]["name"] = _TEXT
-    return {"if": {"properties": {"name": {"const": name}}, "required": ["name"]}, "then": settings}
+def _allow_switches(definitions: Schema) -> None:
+    """Lets an optional part be written as true or false."""
+    for section in ConfigSection.__subclasses__():
+        for key, field in section.model_fields.items():
+            if SWITCH in field.metadata:
+                definitions[section.__name__]["properties"][key]["anyOf"].append({"type": "boolean"})
 
 
-def _embedded(model: type[BaseModel], prefix: str, known: Schema) -> Schema:
+def _add_task_options(sections: Schema, definitions: Schema) -> None:
+    options_by_task = {}
+    for name, options in _settings_models(TASKS, lambda task: task.Options):
+        # No option is required here, since a source or a row may set it.
+        options_by_task[name] = _embed(options, f"task-{name}", definitions) | {"required": []}
+    sections["tasks"]["properties"] = options_by_task
+
+
+def _add_recipe_settings(definitions: Schema) -> None:
+    rules = []
+    for name, model in _settings_models(RECIPES, recipe_settings):
+        settings = _embed(model, f"recipe-{name}", definitions)
+        settings["properties"]["name"] = _TEXT
+        has_this_name = {"properties": {"name": {"const": name}}, "required": ["name"]}
+        rules.append({"if": has_this_name, "then": settings})
+    recipe = definitions["RecipeConfig"]
+    recipe["properties"]["name"]["examples"] = RECIPES.names()
+    recipe["allOf"] = rules
+
+
+def _allow_short_sources(definitions: Schema) -> None:
+    """Lets a name stand for a recipe, a file's name for a source, and one source for a list."""
+    source_keys = definitions["SourceConfig"]["properties"]
+    source_keys["recipe"]["anyOf"].append(_TEXT)
+    source_keys["task"]["examples"] = TASKS.names()
+    source_forms = [{"$ref": "#/$defs/SourceConfig"}, _TEXT]
+    source_list = {"type": "array", "items": {"anyOf": source_forms}}
+    data_keys = definitions["DataConfig"]["properties"]
+    for key in ("train", "eval"):
+        data_keys[key] = {"description": data_keys[key]["description"], "anyOf": [source_list, *source_forms, _NULL]}
+
+
+def _add_stage_keys(sections: Schema, definitions: Schema) -> None:
+    """Gives a stage's untyped sections the keys that a stage may set."""
+    stage = definitions["StageConfig"]["properties"]
+    stage["tasks"] = sections["tasks"]
+    stage["algorithm"] = sections["algorithm"]
+    for section, keys in STAGE_KEYS.items():
+        section_keys = definitions[f"{section.title()}Config"]["properties"]
+        stage[section]["properties"] = {key: section_keys[key] for key in keys}
+        stage[section]["additionalProperties"] = False
+
+
+def _embed(model: type[BaseModel], prefix: str, definitions: Schema) -> Schema:
+    """Returns the model's schema, and moves the definitions that it refers to into `definitions`."""
     try:
         schema = model.model_json_schema(ref_template=f"#/$defs/{prefix}-{{model}}")
-    except PydanticUserError:  # a plugin's own type, which has no JSON form
+    except PydanticUserError:  # A plugin's own type may have no JSON form.
         return {"properties": {}}
-    known |= {f"{prefix}-{name}": each for name, each in schema.pop("$defs", {}).items()}
+    for name, definition in schema.pop("$defs", {}).items():
+        definitions[f"{prefix}-{name}"] = definition
     return schema
 
 
-def _loadable(registry: Registry[Any], model_of: Callable[[Any], type[BaseModel]]) -> Iterator[tuple[str, Any]]:
+def _settings_models(registry: Registry[Any], model_of: Callable[[Any], type[BaseModel]]) -> Iterator[tuple[str, Any]]:
+    """Yields each plugin's name and the model of its settings. It skips a broken plugin with a warning."""
     for name in registry.names():
         try:
             yield name, model_of(registry.get(name))

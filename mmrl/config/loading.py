@@ -1,4 +1,4 @@
-"""From a path, a name, a dict or a Config to a checked Config with nothing left to infer."""
+"""Turns a path, a shipped config's name, a dict or a Config into a checked Config with every default filled in."""
 
 import copy
 import importlib.resources
@@ -11,8 +11,8 @@ from typing import Any
 
 from pydantic import create_model
 
-from mmrl.config.algorithm import without_preset
 from mmrl.config.data import DataConfig, RecipeConfig
+from mmrl.config.migration import migrate
 from mmrl.config.schema import STAGE_KEYS, Config, StageConfig
 from mmrl.config.stages import stages_of
 from mmrl.config.validation import AnchoredPath, anchored, validate, validate_given
@@ -25,93 +25,60 @@ ConfigLike = str | os.PathLike[str] | Mapping[str, Any] | Config
 
 
 def shipped_configs() -> dict[str, Path]:
+    """Returns the files of the configs that come with mmrl, by name."""
     folder = Path(str(importlib.resources.files("mmrl.configs")))
     return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
 
 
 def load_config(config: ConfigLike, overrides: Sequence[str] = ()) -> Config:
-    """Each of `overrides` is as on the command line: "train.steps=10"."""
+    """Returns the checked config, and loads its plugins. Raises UserError for a mistake in it.
+
+    Each of `overrides` is written as on the command line: "train.steps=10".
+    """
     if isinstance(overrides, str | Mapping):
         raise UserError('overrides are a list of texts, as in ["train.steps=10"]')
     values, file = read_values(config)
-    if "algorithm" in values:
-        values["algorithm"] = without_preset(values["algorithm"])
     for override in overrides:
         apply_override(values, override)
     try:
-        resolved = _resolved(values, file.stem if file else "run")
+        resolved = _resolve(values, file.stem if file else "run")
     except UserError as error:
-        lines = [f"{file.name}: {line}" if file else line for line in str(error).splitlines()]
+        prefix = f"{file.name}: " if file else ""
+        lines = [prefix + line for line in str(error).splitlines()]
         raise UserError("\n".join(lines)) from error.__cause__
     for override in overrides:
-        _refuse_if_hidden(override, resolved.stages)
+        _refuse_if_stages_hide(override, resolved.stages)
     return resolved
 
 
-def _refuse_if_hidden(override: str, stages: Sequence[StageConfig]) -> None:
-    section, key, *_ = *override.partition("=")[0].split("."), ""
-    if stages and section in (*STAGE_KEYS, "algorithm") and all(key in getattr(each, section) for each in stages):
-        example = f"stages.{len(stages) - 1}.{override}"
-        raise UserError(f"{override} has no effect, since every stage sets its own; name a stage, as in {example}")
-
-
-def _resolved(values: dict[str, Any], name: str) -> Config:
-    config = validate(Config, _with_training_data(values))
-    config.output = config.output or anchored(Path("runs", name))
-    if config.train.learning_rate is None:
-        config.train.learning_rate = 2e-5 if config.model.lora else 1e-6
-    if lora := config.model.lora:
-        lora.alpha = lora.alpha or 2.0 * lora.rank
-    _resolve_stages(config)
-    _check_against_plugins(config)
-    return config
-
-
-def _with_training_data(values: dict[str, Any]) -> dict[str, Any]:
-    """If every stage has its own, the top needs none."""
-    stages, data = values.get("stages"), values.get("data") or {}
-    if not stages or not isinstance(stages, list) or not isinstance(data, dict) or "train" in data:
-        return values
-    for number, stage in enumerate(stages):
-        if not (own := validate(StageConfig, stage, f"stages.{number}").data.get("train")):
-            raise UserError(f"stages.{number}.data.train: this is required, since there is no data.train at the top")
-        validate(DataConfig, {"train": own}, f"stages.{number}.data")
-    return values | {"data": data | {"train": own}}
-
-
-def _resolve_stages(config: Config) -> None:
-    """Writes back each stage's own keys as they were understood, with paths made absolute."""
-    for given, stage in zip(config.stages, stages_of(config), strict=False):
-        with located(f"stages.{stage.number}"):
-            _check_against_plugins(stage.config)
-        if stage.config.train.learning_rate is None:
-            given.train["learning_rate"] = stage.config.train.learning_rate = config.train.learning_rate
-        for section in "data", "rollout", "algorithm", "train":
-            setattr(given, section, getattr(stage.config, section).model_dump(include=set(getattr(given, section))))
-
-
 def read_values(given: ConfigLike) -> tuple[dict[str, Any], Path | None]:
-    """The unchecked settings, and the file that they came from."""
+    """Returns a config's migrated but unchecked values, and the file that they came from, if any."""
     if isinstance(given, Config):
-        return given.model_dump() | {"algorithm": given.algorithm.own_settings()}, None
+        # Only these two are migrated. With all its sections the dump would pass for a stored config, and a setting
+        # that the user chose would be dropped where it equals the preset's.
+        migrated = migrate({"version": given.version, "algorithm": given.algorithm.own_settings()})
+        return given.model_dump() | migrated, None
     if isinstance(given, Mapping):
-        return copy.deepcopy(dict(given)), None
-    path, shipped = Path(given), shipped_configs()
+        return migrate(copy.deepcopy(dict(given))), None
+
+    path = Path(given)
+    shipped = shipped_configs()
     if path.is_file():
         folder = anchored(path).parent
     elif str(given) in shipped:
-        path, folder = shipped[str(given)], None  # its paths are the user's, so they count from where the user is
+        path = shipped[str(given)]
+        folder = None  # A shipped config names the user's files, so its paths count from the working directory.
     else:
         raise UserError(f"{given} is neither a file nor a shipped config; {suggestion(str(given), shipped)}")
     with located(str(given)):
         values = parse_yaml(path.read_bytes(), folder)
         if not isinstance(values, dict):
             raise UserError("a config is a YAML mapping with at least `model.name` and `data.train`")
-    return values, path
+        return migrate(values), path
 
 
 def apply_override(values: dict[str, Any], override: str) -> None:
-    """Applies `section.key=value`. A number picks an item of a list, and the value is YAML."""
+    """Applies `section.key=value` in place. A number picks an item of a list, and the value is YAML."""
     dotted, equals, text = override.partition("=")
     keys = dotted.split(".")
     if not equals or not all(keys):
@@ -121,12 +88,15 @@ def apply_override(values: dict[str, Any], override: str) -> None:
         for key in keys[:-1]:
             slot = _slot(node, key)
             child = node[slot] if isinstance(node, list) else node.get(slot)
-            node[slot] = {} if child is None else copy.copy(child)  # a YAML alias may share it with another key
+            # The child is copied, because a YAML alias may share it with another key.
+            node[slot] = {} if child is None else copy.copy(child)
             node = node[slot]
-        node[_slot(node, keys[-1])] = parse_yaml(text)
+        value = parse_yaml(text)
+        node[_slot(node, keys[-1])] = value
 
 
 def _slot(node: Any, key: str) -> Any:
+    """Returns what `node` is indexed with: the key itself for a dict, and its number for a list."""
     if isinstance(node, dict):
         return key
     if not isinstance(node, list):
@@ -136,7 +106,63 @@ def _slot(node: Any, key: str) -> Any:
     return int(key)
 
 
+def _refuse_if_stages_hide(override: str, stages: Sequence[StageConfig]) -> None:
+    """Raises UserError for an override of a top-level key that every stage overrides in turn."""
+    keys = override.partition("=")[0].split(".")
+    if not stages or len(keys) < 2:
+        return
+    section, key = keys[:2]
+    if section not in STAGE_KEYS and section != "algorithm":
+        return
+    if all(key in getattr(stage, section) for stage in stages):
+        example = f"stages.{len(stages) - 1}.{override}"
+        raise UserError(f"{override} has no effect, since every stage sets its own; name a stage, as in {example}")
+
+
+def _resolve(values: dict[str, Any], run_name: str) -> Config:
+    """Checks the values, and fills in the defaults that depend on other keys."""
+    config = validate(Config, _with_training_data(values))
+    if config.output is None:
+        config.output = anchored(Path("runs", run_name))
+    lora = config.model.lora
+    if config.train.learning_rate is None:
+        config.train.learning_rate = 2e-5 if lora else 1e-6
+    if lora and lora.alpha is None:
+        lora.alpha = 2.0 * lora.rank
+    _resolve_stages(config)
+    _check_against_plugins(config)
+    return config
+
+
+def _with_training_data(values: dict[str, Any]) -> dict[str, Any]:
+    """Fills a missing top-level `data.train` with the last stage's, provided that every stage has its own."""
+    stages = values.get("stages")
+    data = values.get("data") or {}
+    if not stages or not isinstance(stages, list) or not isinstance(data, dict) or "train" in data:
+        return values
+    for number, stage in enumerate(stages):
+        sources = validate(StageConfig, stage, f"stages.{number}").data.get("train")
+        if not sources:
+            raise UserError(f"stages.{number}.data.train: this is required, since there is no data.train at the top")
+        validate(DataConfig, {"train": sources}, f"stages.{number}.data")
+    return values | {"data": data | {"train": sources}}
+
+
+def _resolve_stages(config: Config) -> None:
+    """Writes back each stage's own keys as they were understood, with paths made absolute."""
+    for overrides, stage in zip(config.stages, stages_of(config), strict=False):
+        with located(f"stages.{stage.number}"):
+            _check_against_plugins(stage.config)
+        if stage.config.train.learning_rate is None:
+            stage.config.train.learning_rate = config.train.learning_rate
+        for section in ("data", "rollout", "algorithm", "train"):
+            overridden_keys = set(getattr(overrides, section))
+            resolved = getattr(stage.config, section).model_dump(include=overridden_keys)
+            setattr(overrides, section, resolved)
+
+
 def check_tasks(plugins: Sequence[str], tasks: Mapping[str, Mapping[str, Any]]) -> None:
+    """Loads the plugins, and raises UserError for an unknown task or a wrong option in `tasks`."""
     with located("plugins"):
         for plugin in plugins:
             load_plugin(plugin)
@@ -147,6 +173,7 @@ def check_tasks(plugins: Sequence[str], tasks: Mapping[str, Mapping[str, Any]]) 
 
 
 def _check_against_plugins(config: Config) -> None:
+    """Checks the keys whose types the tasks and recipes define, and fills in the recipes' defaults."""
     check_tasks(config.plugins, config.tasks)
     for split, sources in [("train", config.data.train), ("eval", config.data.eval)]:
         for number, source in enumerate(sources):
@@ -167,18 +194,23 @@ def resolve_recipe(recipe: RecipeConfig, place: str, task: str | None = None) ->
     """
     with located(place):
         function = RECIPES.get(recipe.name)
-    given, settings = dict(recipe.model_extra or {}), recipe_settings(function)
-    if task and "task" in settings.model_fields and "task" not in given:
-        offered = typing.get_args(settings.model_fields["task"].annotation)
-        given |= {"task": task} if task in offered or str in offered else {}
-    return RecipeConfig(name=recipe.name, **dict(validate(settings, given, place)))
+    model = recipe_settings(function)
+    values = dict(recipe.model_extra or {})
+    if task and "task" in model.model_fields and "task" not in values:
+        offered_tasks = typing.get_args(model.model_fields["task"].annotation)
+        if task in offered_tasks or str in offered_tasks:
+            values["task"] = task
+    settings = validate(model, values, place)
+    return RecipeConfig(name=recipe.name, **dict(settings))
 
 
 def recipe_settings(function: Recipe) -> type[Section]:
+    """Returns a section with one key for each of the recipe's parameters. Its paths count from the config's file."""
     hints = typing.get_type_hints(function, include_extras=True)
-    paths: dict[Any, Any] = {Path: AnchoredPath, Path | None: AnchoredPath | None}
+    anchored_hints: dict[Any, Any] = {Path: AnchoredPath, Path | None: AnchoredPath | None}
     fields: dict[str, Any] = {}
     for name, parameter in inspect.signature(function).parameters.items():
         hint = hints.get(name, Any)
-        fields[name] = paths.get(hint, hint), ... if parameter.default is parameter.empty else parameter.default
+        default = ... if parameter.default is parameter.empty else parameter.default  # To pydantic, `...` is required.
+        fields[name] = (anchored_hints.get(hint, hint), default)
     return create_model("Settings", __base__=Section, **fields)

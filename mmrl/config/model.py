@@ -3,52 +3,57 @@
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import (
-    Field,
-    PositiveFloat,
-    PositiveInt,
-    field_validator,
-)
+from pydantic import Field, PositiveFloat, PositiveInt, field_validator
 
 from mmrl.config.validation import ConfigSection, anchored
 
-_SMALLEST_IMAGE = 64 * 64  # one token in every family
+_SMALLEST_IMAGE = 64 * 64  # This is at least one token in every family.
 
 
 class LoraConfig(ConfigSection):
+    """Describes the LoRA adapter that is trained."""
+
     rank: PositiveInt = 16
+    """Sets the rank of the adapter's matrices."""
     alpha: PositiveFloat | None = None
-    """By default twice the rank."""
+    """The adapter's output is scaled by alpha / rank. The default is twice the rank."""
     targets: list[str] | None = Field(default=None, min_length=1)
-    """Ends of linear layers' names. By default all but the output layer."""
+    """Linear layers whose names end in one of these are adapted. The default is all but the LM head."""
 
     _advice = {"r": "did you mean 'rank'?", "target_modules": "did you mean 'targets'?"}
 
 
 class VideoConfig(ConfigSection):
+    """Says how many of a video's frames the model sees, and how large."""
+
     fps: PositiveFloat | None = 2.0
-    """Frames for each second. With `null`, always `max_frames`."""
+    """This many frames are taken for each second of video. With `null`, `max_frames` are always taken."""
     max_frames: int = Field(default=16, ge=2)
+    """At most this many evenly spaced frames are taken from a video."""
     max_pixels: int = Field(default=100352, ge=_SMALLEST_IMAGE)
-    """For each frame."""
+    """A frame with more pixels is scaled down."""
 
 
 class ModelConfig(ConfigSection):
+    """Says which model is trained, which of its weights, and how it sees media."""
+
     name: str = Field(min_length=1)
-    """A hub name or folder of a model or a LoRA adapter, or `tiny:FAMILY`."""
+    """Names a model or a LoRA adapter, on the hub or in a folder. `tiny:FAMILY` is a tiny random model."""
     lora: LoraConfig | None = None
-    """Without it, all weights train."""
+    """Trains a LoRA adapter. Without it, the model's own weights are trained."""
     train_vision: bool = False
-    """Also train the tower and its connector."""
+    """Also trains the vision encoder and its connector to the language model."""
     max_pixels: int = Field(default=1003520, ge=_SMALLEST_IMAGE)
-    """For each image."""
+    """An image with more pixels is scaled down."""
     video: VideoConfig = Field(default_factory=VideoConfig)
+    """Sets how frames are taken from a video."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    """`auto` is bfloat16 on a GPU that has it, else float32."""
+    """The model computes in this type. `auto` is bfloat16 on a GPU that supports it, and float32 elsewhere."""
 
     @field_validator("name", mode="before")
     @classmethod
-    def _find_folder(cls, name: Any) -> Any:
-        if isinstance(name, Path) or (isinstance(name, str) and name and anchored(name).is_dir()):
+    def _make_a_folder_absolute(cls, name: Any) -> Any:
+        names_a_folder = isinstance(name, str) and name != "" and anchored(name).is_dir()
+        if isinstance(name, Path) or names_a_folder:
             return str(anchored(name))
         return name

@@ -3,30 +3,27 @@
 from typing import Any, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import (
-    Field,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-    field_validator,
-    model_validator,
-)
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from mmrl.config.validation import ConfigSection
 from mmrl.core.hosts import is_loopback
 
-_WHOLE_DISTRIBUTION = "mmrl samples from the distribution that it trains, uncut; lower `temperature` instead"
+_WHOLE_DISTRIBUTION = (
+    "mmrl samples from the model's uncut distribution, since that is the one it trains; lower `temperature` instead"
+)
 
 
 class VllmConfig(ConfigSection):
+    """Holds vLLM's settings, whether it shares the trainer's GPUs or runs in a server."""
+
     tensor_parallel: PositiveInt = 1
-    """GPUs that hold one copy of the model."""
+    """One copy of the model is split over this many GPUs."""
     gpu_memory: float | None = Field(default=None, gt=0, lt=1)
-    """The share of a card for vLLM's weights and cache. By default 0.4, or 0.85 in a server."""
+    """vLLM takes this share of a GPU's memory for its weights and cache. The default is 0.4, or 0.85 in a server."""
     sleep: bool = True
-    """Free that share between rollouts."""
+    """Frees vLLM's memory between rollouts."""
     options: dict[str, Any] = Field(default_factory=dict)
-    """Further arguments of `vllm.LLM`, such as `{enforce_eager: true}`."""
+    """Passes further arguments to `vllm.LLM`, such as `{enforce_eager: true}`."""
 
     _advice = {
         "gpu_memory_utilization": "did you mean 'gpu_memory'?",
@@ -34,24 +31,29 @@ class VllmConfig(ConfigSection):
     }
 
     def share(self, colocated: bool) -> float:
-        return self.gpu_memory or (0.4 if colocated else 0.85)
+        """Returns the share of a GPU's memory that vLLM takes. `colocated` means that the trainer uses that GPU too."""
+        if self.gpu_memory is not None:
+            return self.gpu_memory
+        return 0.4 if colocated else 0.85
 
 
 class ServerConfig(ConfigSection):
+    """Says how the trainer reaches a rollout server."""
+
     url: str = "http://127.0.0.1:8765"
-    """Where `mmrl serve` listens."""
+    """`mmrl serve` listens at this address."""
     timeout: PositiveFloat = 1800.0
-    """Seconds for one rollout or one update of the weights."""
+    """One rollout, or one update of the server's weights, may take this many seconds."""
     retries: NonNegativeInt = 2
-    """After a refused connection or 15 silent seconds, and when the server has lost its weights."""
+    """A request is retried this many times if the server refuses it, is silent for 15 seconds or lost its weights."""
     weights: Literal["http", "broadcast"] = "http"
-    """`http` goes through the server's temporary folder, and `broadcast` straight to its GPUs over NCCL."""
+    """`http` sends weights through the server's temporary folder, and `broadcast` straight to its GPUs over NCCL."""
     overlap: bool = False
-    """Sample the next step while this one trains. Rollouts are then one step old, and never more."""
+    """Samples the next step while this one trains. Rollouts are then one step old, and never more."""
 
     @field_validator("url")
     @classmethod
-    def _name_a_host_and_a_port(cls, url: str) -> str:
+    def _require_host_and_port(cls, url: str) -> str:
         parts = urlsplit(url)
         if parts.scheme != "http" or not parts.hostname or not parts.port or parts.path.strip("/"):
             raise ValueError("should be http://HOST:PORT, where `mmrl serve` listens")
@@ -59,27 +61,34 @@ class ServerConfig(ConfigSection):
 
     @property
     def reaches_out(self) -> bool:
-        """Whether gloo or NCCL must talk to another machine."""
-        return self.weights == "broadcast" and not is_loopback(urlsplit(self.url).hostname or "")
+        """Tells whether gloo or NCCL must talk to another machine."""
+        host = urlsplit(self.url).hostname or ""
+        return self.weights == "broadcast" and not is_loopback(host)
 
 
 class RolloutConfig(ConfigSection):
+    """Says how completions are sampled."""
+
     backend: Literal["auto", "builtin", "vllm", "server"] = "auto"
-    """`auto` is vLLM on a GPU where it is installed."""
+    """Picks what samples the completions. `auto` is vLLM if it is installed and there is a GPU, else `builtin`."""
     group_size: int = 8
-    """Completions for each prompt."""
+    """This many completions are sampled for each prompt."""
     max_new_tokens: PositiveInt = 256
+    """A completion is cut off after this many tokens."""
     min_new_tokens: NonNegativeInt = 0
+    """A completion cannot end before it has this many tokens."""
     temperature: float = 1.0
-    """There is no top-p or top-k: the sampled distribution is the trained one."""
+    """Sets the sampling temperature. There is no top-p or top-k, so the sampled distribution is the trained one."""
     batch_size: PositiveInt = 256
-    """Completions that the built-in rollout decodes together. Further groups join, whole, as these finish."""
+    """The built-in sampler decodes this many completions together. Further groups join, whole, as these finish."""
     importance_cap: float | None = Field(default=2.0, ge=1)
-    """On the ratio of the trainer's probability to vLLM's, which weighs a token. `null` for no weights."""
+    """A token's loss is weighted by the trainer's probability over vLLM's, up to this cap. `null` turns that off."""
     max_logprob_gap: PositiveFloat = 0.5
-    """The `logprob_gap` at which the run stops; a temperature below 1 divides it. Rounding in bf16 gives under 0.1."""
+    """The run stops if `logprob_gap` exceeds this, divided by any temperature below 1. bfloat16 gives under 0.1."""
     vllm: VllmConfig = Field(default_factory=VllmConfig)
+    """Configures vLLM, beside the trainer or in a server."""
     server: ServerConfig = Field(default_factory=ServerConfig)
+    """Configures the connection for `backend: server`."""
 
     _advice = {
         **dict.fromkeys(["top_p", "top_k", "min_p", "repetition_penalty"], _WHOLE_DISTRIBUTION),
@@ -88,26 +97,28 @@ class RolloutConfig(ConfigSection):
 
     @field_validator("group_size")
     @classmethod
-    def _leave_something_to_compare(cls, size: int) -> int:
+    def _require_two_completions(cls, size: int) -> int:
         if size < 2:
             raise ValueError("must be at least 2, because GRPO compares completions of one prompt")
         return size
 
     @field_validator("temperature")
     @classmethod
-    def _let_completions_differ(cls, temperature: float) -> float:
+    def _refuse_greedy_sampling(cls, temperature: float) -> float:
         if temperature < 1e-3:
-            raise ValueError("must be at least 0.001, or a group's completions are all alike (evaluation is greedy)")
+            raise ValueError(
+                "must be at least 0.001, or a group's completions are all alike (evaluation is always greedy)"
+            )
         return temperature
 
     @model_validator(mode="after")
-    def _order_the_lengths(self) -> Self:
+    def _check_length_order(self) -> Self:
         if self.min_new_tokens > self.max_new_tokens:
             raise ValueError(f"min_new_tokens cannot be above max_new_tokens ({self.max_new_tokens})")
         return self
 
     @model_validator(mode="after")
-    def _overlap_only_with_a_server(self) -> Self:
+    def _require_a_server_for_overlap(self) -> Self:
         if self.server.overlap and self.backend != "server":
             raise ValueError("server.overlap needs `backend: server`, since the rollout must have GPUs of its own")
         return self

@@ -1,4 +1,7 @@
-"""A whole config, and its smaller sections. The docstrings of keys become the JSON Schema and docs/config.md."""
+"""A whole config, and its smaller sections.
+
+A key's docstring becomes its description in the JSON Schema and a table cell in docs/config.md, so it is one line.
+"""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -22,156 +25,190 @@ from mmrl.config.validation import SWITCH, AnchoredPath, ConfigSection, anchored
 
 
 class TrainConfig(ConfigSection):
+    """Holds the settings of the optimiser, and says when to evaluate and save."""
+
     steps: PositiveInt = 500
+    """Training runs for this many steps. Each samples a batch of groups and learns from it."""
     prompts_per_step: PositiveInt = 16
-    """Of all ranks together."""
+    """Each step takes this many prompts, counted over all ranks."""
     learning_rate: NonNegativeFloat | None = None
-    """Of AdamW. By default 1e-6, or 2e-5 with LoRA."""
+    """Sets AdamW's learning rate. The default is 1e-6, or 2e-5 with LoRA."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
-    """`linear` and `cosine` go down to 0."""
+    """Picks the learning rate's schedule. `linear` and `cosine` decay to 0."""
     warmup_steps: NonNegativeInt = 0
+    """The learning rate rises linearly over this many steps."""
     weight_decay: NonNegativeFloat = 0.0
+    """Sets AdamW's weight decay."""
     max_grad_norm: PositiveFloat = 1.0
+    """The gradient is clipped to this norm."""
     seed: int = Field(default=0, ge=0, lt=2**63)
-    """Of the data order, the samples and LoRA's start."""
+    """Seeds the order of the rows, the sampling of tokens and LoRA's initial weights."""
     eval_every: NonNegativeInt = 0
-    """Evaluation also runs before the first step and after the last."""
+    """Evaluates every this many steps. Even with 0, evaluation runs before the first step and after the last."""
     save_every: NonNegativeInt = 50
-    """The last step is always saved."""
+    """Saves a checkpoint every this many steps. Even with 0, the last step is saved."""
     keep_last: PositiveInt = 2
-    """Checkpoints kept."""
+    """This many of the latest checkpoints are kept."""
     keep_best: NonNegativeInt = 0
-    """Further checkpoints kept. A step that is among the best is saved even when no save is due."""
+    """This many of the best checkpoints are kept too. A step that is among them is saved even if no save is due."""
     best_metric: str = Field(default="eval/accuracy", min_length=1)
-    """Any logged metric, with `-` in front if less is better."""
+    """Names the logged metric that ranks checkpoints for `keep_best`. Put `-` in front if less is better."""
     micro_batch_tokens: PositiveInt = 4096
-    """Tokens in one pass. Lower it to save memory; the gradient stays the same."""
+    """One forward and backward pass takes this many tokens. Lower it to save memory; the gradient stays the same."""
     gradient_checkpointing: bool = False
+    """Recomputes activations in the backward pass, to save memory."""
     feature_cache_mb: NonNegativeInt = 1024
-    """Host memory for a frozen tower's features."""
+    """This many megabytes of host memory cache the output of a frozen vision encoder."""
     profile_step: PositiveInt | None = None
-    """Writes that step's torch profiler trace to the run folder."""
+    """Writes a torch profiler trace of this step to the run folder."""
 
     _advice = {
         "lr": "did you mean 'learning_rate'?",
         "batch_size": "did you mean 'prompts_per_step'?",
-        "gradient_accumulation_steps": "a step is split to fit `micro_batch_tokens` by itself",
-        **{key: f"did you mean 'rollout.{key}'?" for key in ("group_size", "temperature", "max_new_tokens")},
+        "gradient_accumulation_steps": "mmrl accumulates gradients by itself, over passes of `micro_batch_tokens`",
+        "group_size": "did you mean 'rollout.group_size'?",
+        "temperature": "did you mean 'rollout.temperature'?",
+        "max_new_tokens": "did you mean 'rollout.max_new_tokens'?",
     }
 
 
 class DistributedConfig(ConfigSection):
+    """Says how training is spread over processes."""
+
     processes: PositiveInt | None = None
-    """On this machine. By default one for each GPU."""
+    """This many processes train on this machine. The default is one for each GPU."""
     zero: Literal["auto", 0, 1, 2, 3] = "auto"
-    """ZeRO's stage. `auto` is 2 for full fine-tuning on several GPUs where DeepSpeed is installed, else 0."""
+    """Picks ZeRO's stage. `auto` is 2 for full fine-tuning on several GPUs if DeepSpeed is installed, else 0."""
     offload_optimizer: bool = False
-    """Keep the optimiser in host memory."""
+    """Keeps the optimiser's state in host memory."""
     deepspeed: AnchoredPath | None = None
-    """A DeepSpeed JSON file of your own."""
+    """Names a DeepSpeed JSON config of your own."""
     timeout: PositiveFloat = 3600.0
-    """Seconds that a rank waits for another that is still alive."""
+    """A rank waits this many seconds for another that is still alive."""
 
     _advice = dict.fromkeys(["stage", "zero_stage"], "did you mean 'zero'?")
 
 
 class WandbConfig(ConfigSection):
+    """Says where a run appears in Weights & Biases."""
+
     project: str = "mmrl"
+    """Names the W&B project."""
     entity: str | None = None
-    """By default your account's."""
+    """Names the W&B user or team. The default is your account's."""
     name: str | None = None
-    """By default the run folder's."""
+    """Names the W&B run. The default is the run folder's name."""
 
 
 class LoggingConfig(ConfigSection):
+    """Says what is logged besides the run folder's metrics and rollouts."""
+
     gallery: bool = True
-    """Keep a few groups, with small copies of their media, for the report."""
+    """Keeps a few groups, with small copies of their media, for the report."""
     tensorboard: bool = False
-    """Write the metrics to `tensorboard/` in the run folder."""
+    """Writes the metrics to `tensorboard/` in the run folder."""
     wandb: Annotated[WandbConfig | None, SWITCH] = None
-    """Send the metrics and the config to Weights & Biases."""
+    """Sends the metrics and the config to Weights & Biases."""
 
 
+# A stage may set these keys, and any key of `algorithm` and `tasks`.
 STAGE_KEYS = {
     "data": ("train", "eval", "curriculum"),
     "rollout": ("group_size", "max_new_tokens", "min_new_tokens", "temperature"),
     "train": (
-        *("steps", "prompts_per_step", "learning_rate", "schedule", "warmup_steps"),
-        *("eval_every", "save_every", "micro_batch_tokens"),
+        "steps",
+        "prompts_per_step",
+        "learning_rate",
+        "schedule",
+        "warmup_steps",
+        "eval_every",
+        "save_every",
+        "micro_batch_tokens",
     ),
 }
+_SHARED_BY_ALL_STAGES = ("model", "distributed", "logging", "plugins", "output")
 
 
 class StageConfig(ConfigSection):
-    """Overrides of the config's own sections."""
+    """Holds the keys in which one stage differs from the top level."""
 
     name: str = Field(default="", pattern=r"^[\w.-]*$")
+    """Names the stage. The default is `stage-1`, `stage-2` and so on."""
     data: dict[str, Any] = Field(default_factory=dict)
-    """`train`, `eval` and `curriculum`."""
+    """A stage may set `train`, `eval` and `curriculum`."""
     tasks: dict[str, dict[str, Any]] = Field(default_factory=dict)
-    """Any option."""
+    """A stage may set any option of any task."""
     rollout: dict[str, Any] = Field(default_factory=dict)
-    """`group_size`, `max_new_tokens`, `min_new_tokens` and `temperature`."""
+    """A stage may set `group_size`, `max_new_tokens`, `min_new_tokens` and `temperature`."""
     algorithm: dict[str, Any] = Field(default_factory=dict)
-    """Any key. Another `name` starts from that preset alone."""
+    """A stage may set any key. With another `name`, it starts from that preset and inherits nothing."""
     train: dict[str, Any] = Field(default_factory=dict)
-    """The numbers of steps and prompts, the learning rate's keys, `eval_every`, `save_every`, `micro_batch_tokens`."""
+    """A stage may set the keys from `steps` to `warmup_steps`, `eval_every`, `save_every` and `micro_batch_tokens`."""
 
     _advice = {
-        **dict.fromkeys(
-            ["model", "distributed", "logging", "plugins", "output"], "all stages share it, so set it at the top"
-        ),
+        **dict.fromkeys(_SHARED_BY_ALL_STAGES, "all stages share it, so set it at the top"),
         "steps": "did you mean 'train.steps'?",
     }
 
     @field_validator("data", "rollout", "train")
     @classmethod
-    def _keep_to_what_can_change(cls, given: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
+    def _refuse_shared_keys(cls, section: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
         allowed = STAGE_KEYS[info.field_name or ""]
-        if others := [key for key in given if key not in allowed]:
-            raise ValueError(f"a stage cannot set `{others[0]}`, only {', '.join(allowed)}; others go at the top")
-        return given
+        for key in section:
+            if key not in allowed:
+                raise ValueError(f"a stage cannot set `{key}`, only {', '.join(allowed)}; others go at the top")
+        return section
 
 
 def as_plugin(plugin: Any) -> Any:
-    return str(anchored(plugin)) if str(plugin).endswith(".py") else plugin
+    """Makes a plugin file's path absolute, and leaves a module's name as it is."""
+    if str(plugin).endswith(".py"):
+        return str(anchored(plugin))
+    return plugin
 
 
 class Config(ConfigSection):
+    """Holds all the settings of a run. `load_config` makes one, and fills in the defaults that depend on other keys."""
+
     version: Literal[1] = 1
-    """Of the config format."""
+    """Gives the version of the config format."""
     model: ModelConfig
     data: DataConfig
     tasks: dict[str, dict[str, Any]] = Field(default_factory=dict)
-    """Options, by task name."""
+    """Maps a task's name to its options."""
     rollout: RolloutConfig = Field(default_factory=RolloutConfig)
     algorithm: AlgorithmConfig = Field(default_factory=AlgorithmConfig)
     train: TrainConfig = Field(default_factory=TrainConfig)
     stages: list[StageConfig] = Field(default_factory=list)
-    """They run in turn, and each overrides the top level key by key."""
+    """The stages run in turn, and each overrides the top level key by key."""
     distributed: DistributedConfig = Field(default_factory=DistributedConfig)
     logging: LoggingConfig = Field(default_factory=LoggingConfig)
     plugins: list[Annotated[str, BeforeValidator(as_plugin)]] = Field(default_factory=list)
-    """Python files or module names."""
+    """Lists the Python files or modules that register your own tasks and recipes."""
     output: AnchoredPath | None = None
-    """The run folder. By default `runs/` and the config's name, in the working directory."""
+    """Names the run folder. The default is `runs/NAME` in the working directory, where NAME is the config's."""
 
     _advice = dict.fromkeys(["report_to", "logger", "loggers", "wandb", "tensorboard"], "set it under 'logging'")
 
     @model_validator(mode="before")
     @classmethod
     def _skip_empty_sections(cls, values: Any) -> Any:
+        """YAML reads a section with nothing under it as null. An unknown key stays, so that it is reported."""
         if not isinstance(values, dict):
             return values
         return {key: value for key, value in values.items() if value is not None or key not in cls.model_fields}
 
     @model_validator(mode="after")
-    def _combine_only_what_can_be(self) -> Self:
-        algorithm, curriculum = self.algorithm, self.data.curriculum
-        if curriculum and algorithm.supervised:
+    def _refuse_conflicts_between_sections(self) -> Self:
+        algorithm = self.algorithm
+        if self.data.curriculum and algorithm.supervised:
             raise ValueError("data.curriculum follows the rewards of rollouts, and sft has none; set it to null")
-        waiting = {"algorithm.refill": algorithm.refill, "algorithm.temporal": algorithm.temporal}
-        for key, setting in (waiting | {"data.curriculum": curriculum}).items():
+        needs_a_finished_rollout = {
+            "algorithm.refill": algorithm.refill,
+            "algorithm.temporal": algorithm.temporal,
+            "data.curriculum": self.data.curriculum,
+        }
+        for key, setting in needs_a_finished_rollout.items():
             if setting and self.rollout.server.overlap:
                 raise ValueError(f"{key} acts on a rollout before the next can start; turn off rollout.server.overlap")
         if algorithm.length_bonus and algorithm.length_bonus.min_tokens > self.rollout.max_new_tokens:

@@ -1,4 +1,4 @@
-"""A run is a series of stages, each with a whole config of its own. Without `stages` there is one."""
+"""A run is a series of stages, each with a whole config of its own. A config without `stages` has one."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,15 +7,17 @@ from typing import Any
 from mmrl.config.schema import Config, StageConfig
 from mmrl.config.validation import validate
 
-_SEED_STRIDE = 1_000_003  # so that a stage does not repeat the draws of the one before
+_SEED_STRIDE = 1_000_003  # Each stage has its own seed, so that it does not repeat the random numbers of the last.
 
 
 @dataclass(frozen=True)
 class Stage:
-    number: int
+    """One stage of a run, which covers the steps from `start + 1` to `end`."""
+
+    number: int  # counted from 0
     name: str  # empty in a config without `stages`
-    config: Config
-    start: int  # the steps before it
+    config: Config  # the top level with the stage's overrides applied
+    start: int  # the number of steps before it
 
     @property
     def end(self) -> int:
@@ -23,30 +25,44 @@ class Stage:
 
     @property
     def place(self) -> str:
-        """What comes before its keys in a message."""
+        """Returns the prefix of this stage's keys in a message, such as "stages.1."."""
         return f"stages.{self.number}." if self.name else ""
 
 
 def stages_of(config: Config) -> list[Stage]:
-    stages: list[Stage] = []
-    for number, given in enumerate(config.stages):
-        own = validate(Config, _overridden(config, given), f"stages.{number}")
-        own.train.seed = (config.train.seed + number * _SEED_STRIDE) % 2**63
-        stages.append(Stage(number, given.name or f"stage-{number + 1}", own, stages[-1].end if stages else 0))
-    return stages or [Stage(0, "", config, 0)]
+    """Returns the config's stages in order. Raises UserError if a stage's overrides do not make a valid config."""
+    if not config.stages:
+        return [Stage(number=0, name="", config=config, start=0)]
+    stages = []
+    start = 0
+    for number, overrides in enumerate(config.stages):
+        stage_config = validate(Config, _stage_values(config, overrides), f"stages.{number}")
+        stage_config.train.seed = (config.train.seed + number * _SEED_STRIDE) % 2**63
+        stage = Stage(number, overrides.name or f"stage-{number + 1}", stage_config, start)
+        stages.append(stage)
+        start = stage.end
+    return stages
 
 
 def stage_of_step(stages: Sequence[Stage], step: int) -> Stage:
-    return next((stage for stage in stages if step <= stage.end), stages[-1])
+    """Returns the stage that a step belongs to, or the last stage for a step past the end."""
+    for stage in stages:
+        if step <= stage.end:
+            return stage
+    return stages[-1]
 
 
-def _overridden(config: Config, stage: StageConfig) -> dict[str, Any]:
+def _stage_values(config: Config, overrides: StageConfig) -> dict[str, Any]:
+    """Returns the top level's values with a stage's keys on top."""
     values = config.model_dump(exclude={"stages"})
-    for section in "data", "rollout", "train":
-        values[section] |= getattr(stage, section)
-    for task, options in stage.tasks.items():
+    for section in ("data", "rollout", "train"):
+        values[section] |= getattr(overrides, section)
+    for task, options in overrides.tasks.items():
         values["tasks"][task] = values["tasks"].get(task, {}) | options
-    # Another preset starts afresh, since the first one's parts may make no sense for it.
-    inherits = stage.algorithm.get("name", config.algorithm.name) == config.algorithm.name
-    values["algorithm"] = (config.algorithm.own_settings() if inherits else {}) | stage.algorithm
+    preset = overrides.algorithm.get("name", config.algorithm.name)
+    if preset == config.algorithm.name:
+        values["algorithm"] = config.algorithm.own_settings() | overrides.algorithm
+    else:
+        # Another preset starts afresh, since the first one's parts may make no sense for it.
+        values["algorithm"] = dict(overrides.algorithm)
     return values

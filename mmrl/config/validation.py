@@ -1,4 +1,4 @@
-"""Typed sections whose errors name the key and the mend."""
+"""Checks values against typed sections, with errors that name the key and the fix."""
 
 import os
 import reprlib
@@ -21,21 +21,38 @@ class FileText(str):
 
 
 def anchored(path: Any) -> Any:
-    """Makes a path absolute: from its file's folder if it came from a file, else from the working directory."""
+    """Makes a path absolute: from its file's folder if it came from a file, else from the working directory.
+
+    A value that is no path is returned as it is, for validation to refuse.
+    """
     if not isinstance(path, str | Path):
         return path
-    return Path(os.path.abspath(getattr(path, "folder", Path()) / Path(str(path).replace("\\", "/")).expanduser()))
+    folder = getattr(path, "folder", Path())
+    with_forward_slashes = Path(str(path).replace("\\", "/"))
+    return Path(os.path.abspath(folder / with_forward_slashes.expanduser()))
+
+
+def _switch_to_section(value: Any) -> Any:
+    """Reads true as a part with its default settings, and false as no part."""
+    if value is True:
+        return {}
+    if value is False:
+        return None
+    return value
 
 
 AnchoredPath = Annotated[Path, BeforeValidator(anchored)]
-SWITCH = BeforeValidator(lambda given: {} if given is True else None if given is False else given)
+SWITCH = BeforeValidator(_switch_to_section)
 
 
 class ConfigSection(Section):
+    """A section of the config, whose keys are described by their docstrings."""
+
     model_config = ConfigDict(use_attribute_docstrings=True)
 
 
 def validate(model: type[_Model], values: Any, place: str = "") -> _Model:
+    """Returns `values` as a `model`. Raises UserError with one line for each mistake, each starting with `place`."""
     try:
         return model.model_validate(values)
     except ValidationError as error:
@@ -43,30 +60,41 @@ def validate(model: type[_Model], values: Any, place: str = "") -> _Model:
 
 
 def validate_given(model: type[BaseModel], values: Any, place: str) -> None:
-    """Checks the keys that are there, when required ones may yet come from elsewhere."""
+    """Checks only the keys that are there, since required ones may yet come from a source or a row."""
     try:
         model.model_validate(values)
     except ValidationError as error:
-        if errors := [each for each in error.errors() if each["type"] != "missing"]:
-            raise _user_error(errors, place) from None
+        mistakes = [mistake for mistake in error.errors() if mistake["type"] != "missing"]
+        if mistakes:
+            raise _user_error(mistakes, place) from None
 
 
-def _user_error(errors: list[ErrorDetails], place: str) -> UserError:
-    return UserError("\n".join(dict.fromkeys(_describe(each, place) for each in errors)))
+def _user_error(mistakes: list[ErrorDetails], place: str) -> UserError:
+    lines: list[str] = []
+    for mistake in mistakes:
+        line = _describe(mistake, place)
+        if line not in lines:
+            lines.append(line)
+    return UserError("\n".join(lines))
 
 
-def _describe(error: ErrorDetails, place: str) -> str:
-    keys = [place, *error["loc"]] if place else list(error["loc"])
-    match error["type"]:
+def _describe(mistake: ErrorDetails, place: str) -> str:
+    """Returns one of pydantic's errors as `dotted.key: what is wrong`."""
+    keys = [str(key) for key in mistake["loc"]]
+    if place:
+        keys.insert(0, place)
+    match mistake["type"]:
         case "unknown_key":
-            keys.append(error["ctx"]["key"])
-            problem = error["msg"]
+            keys.append(str(mistake["ctx"]["key"]))
+            problem = mistake["msg"]
         case "missing":
             problem = "this is required"
         case "value_error":
-            problem = str(error["ctx"]["error"])
+            problem = str(mistake["ctx"]["error"])
         case "model_type" | "dict_type":
-            problem = f"should be a mapping of keys to values, not {reprlib.repr(error['input'])}"
+            problem = f"should be a mapping of keys to values, not {reprlib.repr(mistake['input'])}"
         case _:
-            problem = f"{error['msg'].removeprefix('Input ')}, not {reprlib.repr(error['input'])}"
-    return f"{'.'.join(map(str, keys))}: {problem}" if keys else problem
+            problem = f"{mistake['msg'].removeprefix('Input ')}, not {reprlib.repr(mistake['input'])}"
+    if not keys:
+        return problem
+    return f"{'.'.join(keys)}: {problem}"

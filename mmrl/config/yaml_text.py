@@ -9,11 +9,20 @@ import yaml
 from mmrl.config.validation import FileText
 from mmrl.core.errors import UserError
 
-_MOST_VALUES = 100_000
-_NUMBER_TAGS = "tag:yaml.org,2002:int", "tag:yaml.org,2002:float"
+_MAX_VALUES = 100_000
+_INT_TAG = "tag:yaml.org,2002:int"
+_FLOAT_TAG = "tag:yaml.org,2002:float"
+_TIMESTAMP_TAG = "tag:yaml.org,2002:timestamp"
+_TEXT_TAG = "tag:yaml.org,2002:str"
+# Numbers follow YAML 1.2. PyYAML follows 1.1, where `1e-6` is text, `010` is 8 and `1:30` is 90.
+_INT_PATTERN = re.compile(r"[-+]?(0|[1-9][0-9_]*)$")
+_FLOAT_PATTERN = re.compile(r"[-+]?((\d+\.\d*|\.\d+)([eE][-+]?\d+)?|\d+[eE][-+]?\d+)$")
+_NUMBER_STARTS = list("-+.0123456789")
 
 
 class _Loader(yaml.SafeLoader):
+    """Refuses repeated keys, and marks each string with the folder of its file."""
+
     folder: Path | None = None
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
@@ -33,22 +42,23 @@ class _Loader(yaml.SafeLoader):
         return text
 
 
-# Numbers follow YAML 1.2. Under 1.1, `1e-6` is text, `010` is 8 and `1:30` is 90.
-_Loader.yaml_implicit_resolvers = {
-    first: [each for each in resolvers if each[0] not in (*_NUMBER_TAGS, "tag:yaml.org,2002:timestamp")]
-    for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
-}
-for _tag, _pattern in zip(
-    _NUMBER_TAGS,
-    [r"[-+]?(0|[1-9][0-9_]*)$", r"[-+]?((\d+\.\d*|\.\d+)([eE][-+]?\d+)?|\d+[eE][-+]?\d+)$"],
-    strict=True,
-):
-    _Loader.add_implicit_resolver(_tag, re.compile(_pattern), list("-+.0123456789"))
-_Loader.add_constructor("tag:yaml.org,2002:str", _Loader.construct_text)
+def _resolvers_without_numbers_and_dates() -> dict[Any, list[Any]]:
+    """Returns PyYAML's other rules for the type of an unquoted value, by that value's first character."""
+    dropped_tags = (_INT_TAG, _FLOAT_TAG, _TIMESTAMP_TAG)
+    kept = {}
+    for first_character, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items():
+        kept[first_character] = [(tag, pattern) for tag, pattern in resolvers if tag not in dropped_tags]
+    return kept
+
+
+_Loader.yaml_implicit_resolvers = _resolvers_without_numbers_and_dates()
+_Loader.add_implicit_resolver(_INT_TAG, _INT_PATTERN, _NUMBER_STARTS)
+_Loader.add_implicit_resolver(_FLOAT_TAG, _FLOAT_PATTERN, _NUMBER_STARTS)
+_Loader.add_constructor(_TEXT_TAG, _Loader.construct_text)
 
 
 def parse_yaml(text: str | bytes, folder: Path | None = None) -> Any:
-    """Strings that are later used as paths count from `folder`."""
+    """Returns the text's value, or raises UserError. Strings that are later used as paths count from `folder`."""
     try:
         loader = _Loader(text)
         loader.folder = folder
@@ -56,21 +66,34 @@ def parse_yaml(text: str | bytes, folder: Path | None = None) -> Any:
         _refuse_endless_aliases(value)
         return value
     except yaml.MarkedYAMLError as error:
-        line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
-        content = text if isinstance(text, str) else text.decode(errors="ignore")
-        hint = "; replace its tabs and no-break spaces with spaces" if {"\t", "\xa0"} & set(content) else ""
-        raise UserError(f"{line}not valid YAML: {error.problem}{hint}") from None
+        raise UserError(_describe_syntax_error(error, text)) from None
     except yaml.YAMLError as error:
-        raise UserError(f"not UTF-8 or UTF-16 text ({str(error).splitlines()[0]}); save it as UTF-8") from None
+        reason = str(error).splitlines()[0]
+        raise UserError(f"not UTF-8 or UTF-16 text ({reason}); save it as UTF-8") from None
     except RecursionError:
         raise UserError("the YAML is nested too deeply") from None
 
 
+def _describe_syntax_error(error: yaml.MarkedYAMLError, text: str | bytes) -> str:
+    message = f"not valid YAML: {error.problem}"
+    if error.problem_mark:
+        message = f"line {error.problem_mark.line + 1}: {message}"
+    if isinstance(text, bytes):
+        text = text.decode(errors="ignore")
+    if "\t" in text or "\xa0" in text:
+        message += "; replace its tabs and no-break spaces with spaces"
+    return message
+
+
 def _refuse_endless_aliases(value: Any) -> None:
+    """Raises UserError if aliases of aliases, or of themselves, make a few lines stand for too many values."""
     waiting = [value]
-    for _ in range(_MOST_VALUES):
+    for _ in range(_MAX_VALUES):
         if not waiting:
             return
-        if isinstance(item := waiting.pop(), dict | list):
-            waiting += item.values() if isinstance(item, dict) else item
-    raise UserError(f"the YAML holds more than {_MOST_VALUES:,} values once its aliases are expanded")
+        item = waiting.pop()
+        if isinstance(item, dict):
+            waiting.extend(item.values())
+        elif isinstance(item, list):
+            waiting.extend(item)
+    raise UserError(f"the YAML holds more than {_MAX_VALUES:,} values once its aliases are expanded")

@@ -7,13 +7,13 @@ from mmrl.core.group import Group
 
 
 class Callback:
-    """Override what you need. With several processes, only the leading one makes these calls."""
+    """Watches a run. Override the methods that you need. With several processes, only the main rank calls them."""
 
     def on_step(self, step: int, metrics: Mapping[str, float], groups: Sequence[Group]) -> None:
-        """After the step's update, and before any evaluation or checkpoint that is due."""
+        """Runs after the step's update, and before any evaluation or checkpoint that is due."""
 
     def on_evaluation(self, step: int, metrics: Mapping[str, float], groups: Sequence[Group]) -> None:
-        """After each of the run's own evaluations, which has one greedy completion for each row."""
+        """Runs after each evaluation during training. Each group is one row with one greedy completion."""
 
     def on_save(self, step: int, folder: Path) -> None:
-        """Once the checkpoint is whole on the disk."""
+        """Runs once the whole checkpoint is on the disk, in `folder`."""

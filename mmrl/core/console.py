@@ -5,36 +5,49 @@ import re
 import sys
 from typing import TextIO
 
+# Control characters other than the newline, marks that change the text's direction, and lone surrogates.
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-_following = False
+_is_muted = False
 
 
 def printable(text: str) -> str:
     """Escapes the characters with which a model's or a row's text could drive the terminal."""
-    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
+    return _CONTROL.sub(_escape, text)
+
+
+def _escape(match: re.Match[str]) -> str:
+    quoted = ascii(match[0])
+    return quoted[1:-1]
 
 
 def notice(text: str, from_any_rank: bool = False) -> None:
-    """Most notices are the same on all ranks, so only the leader's are shown."""
-    if from_any_rank or not _following:
-        show_line(printable(text), sys.stdout if in_a_notebook() else sys.stderr)
+    """Shows a message. Most are the same on all ranks, so by default only the main rank shows them."""
+    if _is_muted and not from_any_rank:
+        return
+    # In a notebook, standard error looks like a failure.
+    stream = sys.stdout if in_a_notebook() else sys.stderr
+    show_line(printable(text), stream)
 
 
 def show_line(text: str, stream: TextIO) -> None:
-    """Ctrl-C also ends a `tee` that reads the stream, and the run must still be saved."""
+    """Prints a line, and discards all further output if nobody reads the stream any more."""
     try:
         print(text, file=stream, flush=True)
     except BrokenPipeError:
+        # Ctrl-C also ends a `tee` that reads the stream, and the run must still be saved.
         with open(os.devnull, "w") as nowhere:
             os.dup2(nowhere.fileno(), stream.fileno())
 
 
 def in_a_notebook() -> bool:
-    """Where standard error looks like a failure, and a cell can show HTML."""
+    """Tells whether this process is a Jupyter kernel, whose cells can show HTML."""
     ipython = sys.modules.get("IPython")
-    return hasattr(ipython and ipython.get_ipython(), "kernel")
+    if ipython is None:
+        return False
+    return hasattr(ipython.get_ipython(), "kernel")
 
 
 def mute_unless_main(rank: int) -> None:
-    global _following
-    _following = rank != 0
+    """Silences this process's notices if it is not the main rank."""
+    global _is_muted
+    _is_muted = rank != 0

@@ -1,4 +1,4 @@
-"""Errors that the user can mend."""
+"""Errors that the user can fix, and helpers for their messages."""
 
 import difflib
 import importlib.util
@@ -6,13 +6,15 @@ import signal
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+_PIP_REQUIREMENTS = {"vllm": "'vllm>=0.32,<0.36'"}
+
 
 class UserError(ValueError):
-    """A mistake in a config, a row or a plugin. The message names the place and the mend."""
+    """A mistake in a config, a row or a plugin. The message names the place and the fix."""
 
 
 class Interrupted(KeyboardInterrupt):
-    """Ctrl-C or SIGTERM, at a moment when the run can be saved."""
+    """Reports Ctrl-C or SIGTERM. It is raised at a moment when the run can be saved."""
 
     def __init__(self, number: int) -> None:
         super().__init__(f"Stopped by {signal.Signals(number).name}. Run the same command again to go on.")
@@ -20,30 +22,37 @@ class Interrupted(KeyboardInterrupt):
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
+    """Returns the end of a message about an unknown word: the closest known word, or else all of them."""
     known = sorted(known)
-    if close := difflib.get_close_matches(word.lower(), known, n=1):
-        return f"did you mean '{close[0]}'?"
-    return f"choose from {', '.join(known)}" if known else "there are none to choose from"
+    if not known:
+        return "there are none to choose from"
+    closest = difflib.get_close_matches(word.lower(), known, n=1)
+    if closest:
+        return f"did you mean '{closest[0]}'?"
+    return f"choose from {', '.join(known)}"
 
 
 def is_installed(package: str) -> bool:
-    """A bare folder of that name, such as the `wandb/` that W&B leaves, can be imported too."""
+    """Tells whether a package is installed, without importing it."""
     spec = importlib.util.find_spec(package)
-    return bool(spec and spec.origin)
+    # A bare folder of that name, such as the `wandb/` that W&B leaves, has a spec too, but no origin.
+    return spec is not None and bool(spec.origin)
 
 
 def install_command(package: str) -> str:
-    return "pip install " + {"vllm": "'vllm>=0.32,<0.36'"}.get(package, package)
+    """Returns the command that installs a version of the package that mmrl works with."""
+    return f"pip install {_PIP_REQUIREMENTS.get(package, package)}"
 
 
 def require(package: str, needed_by: str) -> None:
+    """Raises UserError, with the command to run, if an optional package is not installed."""
     if not is_installed(package):
         raise UserError(f"{needed_by} needs {package}, which is not installed: {install_command(package)}")
 
 
 @contextmanager
 def located(place: str) -> Iterator[None]:
-    """Puts `place` in front of any UserError raised inside."""
+    """Puts `place` in front of the message of any UserError that is raised inside."""
     try:
         yield
     except UserError as error:
@@ -51,6 +60,11 @@ def located(place: str) -> Iterator[None]:
 
 
 def exit_status(error: BaseException) -> int:
+    """Returns the process's exit status: 128 plus a signal's number, 2 for a user's mistake, and 1 otherwise."""
+    if isinstance(error, Interrupted):
+        return 128 + error.signal
     if isinstance(error, KeyboardInterrupt):
-        return 128 + (error.signal if isinstance(error, Interrupted) else signal.SIGINT)
-    return 2 if isinstance(error, UserError) else 1
+        return 128 + signal.SIGINT
+    if isinstance(error, UserError):
+        return 2
+    return 1

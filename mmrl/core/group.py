@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from statistics import fmean
 from typing import Any
 
 from mmrl.core.frame import Frame
@@ -10,7 +11,7 @@ from mmrl.core.sample import Sample
 
 @dataclass(frozen=True)
 class Score:
-    """A verifier's finding. Each of `parts` is logged by name, and has no effect on the reward."""
+    """What a verifier says about an answer. Each of `parts` is logged by name, and has no effect on the reward."""
 
     accuracy: float
     parts: Mapping[str, float] = field(default_factory=dict)
@@ -19,23 +20,25 @@ class Score:
 
 @dataclass
 class Completion:
+    """One reply to a prompt. Scoring fills in the fields from `answer` to `error`."""
+
     text: str
     length: int = 0  # in tokens, the end token included
-    truncated: bool = False
+    truncated: bool = False  # whether it was cut off at the length limit
     answer: str | None = None  # None if the text holds no single answer
     reward: float = 0.0
     accuracy: float = 0.0
     format: float = 0.0
-    parsed: bool = False
+    parsed: bool = False  # whether the verifier could read the answer
     parts: dict[str, float] = field(default_factory=dict)
     error: str | None = None  # what the verifier raised, if it did
     advantage: float = 0.0
-    given: bool = False  # by the row or its task, and not written by the model
+    given: bool = False  # whether the row or its task supplied it, rather than the model
 
 
 @dataclass(frozen=True)
 class Context:
-    """What a task's hooks know beyond the sample."""
+    """Holds what a task's hooks know beyond the sample."""
 
     options: Any  # an instance of the task's `Options`
     progress: float = 0.0  # the share of training steps done
@@ -46,6 +49,8 @@ class Context:
 
 @dataclass
 class Group:
+    """The completions of one prompt, which GRPO compares with each other."""
+
     sample: Sample
     context: Context
     completions: list[Completion]
@@ -62,4 +67,15 @@ class Group:
 
 
 def is_right(completion: Completion, group: Group) -> bool:
+    """Tells whether the completion's accuracy reaches its task's `correct_at`."""
     return bool(completion.accuracy >= group.context.options.correct_at)
+
+
+def is_flat(rewards: Sequence[float]) -> bool:
+    """Tells whether the rewards are all equal, so that no completion is better than another."""
+    return min(rewards) == max(rewards)
+
+
+def mean_accuracy(group: Group) -> float:
+    """Returns the mean accuracy of the completions that the model wrote, without any that were given to it."""
+    return fmean(completion.accuracy for completion in group.completions if not completion.given)

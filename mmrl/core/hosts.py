@@ -2,4 +2,5 @@
 
 
 def is_loopback(host: str) -> bool:
+    """Tells whether only this machine can reach the host."""
     return host in ("localhost", "::1") or host.startswith("127.")

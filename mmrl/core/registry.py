@@ -1,4 +1,4 @@
-"""Finds tasks and recipes: registered by a decorator, or installed with an entry point."""
+"""Finds tasks and recipes, which a decorator has registered or a package has installed with an entry point."""
 
 import hashlib
 import importlib
@@ -7,12 +7,15 @@ import importlib.util
 import sys
 import traceback
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from mmrl.core.errors import UserError, suggestion
 from mmrl.core.sample import LeftOut, Sample
 from mmrl.core.task import Task
+
+PLUGIN_MODULE_PREFIX = "_mmrl_plugin_"
 
 Recipe = Callable[..., Iterable[Sample | LeftOut | UserError]]
 _Item = TypeVar("_Item")
@@ -21,16 +24,27 @@ _Recipe = TypeVar("_Recipe", bound=Recipe)
 
 
 class Registry(Generic[_Item]):
+    """Holds the plugins of one kind by name. An installed one is imported when it is first asked for."""
+
     def __init__(self, kind: str) -> None:
         self._kind = kind
         self.loaded: dict[str, _Item] = {}
 
+    def register(self, name: str, item: _Item) -> None:
+        """Adds an item, in place of any other of that name."""
+        self.loaded[name] = item
+        for plugin_file in _running_files:
+            plugin_file.registrations.append((self, name, item))
+
     def names(self) -> list[str]:
+        """Returns the names of the registered and the installed items."""
         return sorted({*self.loaded, *self._installed().names})
 
     def get(self, name: str) -> _Item:
+        """Returns the item of that name. Raises UserError if there is none."""
         if name not in self.loaded:
-            if name not in (installed := self._installed()).names:
+            installed = self._installed()
+            if name not in installed.names:
                 raise UserError(
                     f"unknown {self._kind} {name!r}; {suggestion(name, self.names())} "
                     f"(for a {self._kind} of your own, list its file under `plugins`)"
@@ -52,9 +66,10 @@ def register_task(name: str) -> Callable[[_TaskClass], _TaskClass]:
         raise UserError('register_task needs a name, as in @register_task("colour")')
 
     def register(task: _TaskClass) -> _TaskClass:
-        if not (isinstance(task, type) and issubclass(task, Task)) or task.verify is Task.verify:
+        is_a_task = isinstance(task, type) and issubclass(task, Task)
+        if not is_a_task or task.verify is Task.verify:
             raise UserError(f"task {name!r} must subclass mmrl.Task and define verify(self, answer, sample, context)")
-        TASKS.loaded[name] = task
+        TASKS.register(name, task)
         return task
 
     return register
@@ -64,20 +79,35 @@ def register_recipe(name: str) -> Callable[[_Recipe], _Recipe]:
     """Registers a function that yields samples. Its annotated parameters are the recipe's settings."""
 
     def register(recipe: _Recipe) -> _Recipe:
-        RECIPES.loaded[name] = recipe
+        RECIPES.register(name, recipe)
         return recipe
 
     return register
 
 
+@dataclass
+class _PluginFile:
+    """Records the content with which a plugin file was run, and what it registered."""
+
+    source: bytes
+    registrations: list[tuple[Registry[Any], str, Any]] = field(default_factory=list)
+
+
+_loaded_files: dict[Path, _PluginFile] = {}
+_running_files: list[_PluginFile] = []  # There are several if one plugin loads another.
+
+
 def load_plugin(plugin: str) -> None:
-    """Runs a Python file, or imports a module by name."""
+    """Runs a Python file, or imports a module by name. Raises UserError, with the line, if that fails.
+
+    A file is run once, and again only if its content has changed.
+    """
     is_file = plugin.endswith(".py")
     if is_file and not Path(plugin).is_file():
         raise UserError(f"there is no file {plugin}")
     try:
         if is_file:
-            _run_file(Path(plugin))
+            _load_file(Path(plugin))
         else:
             importlib.import_module(plugin)
     except Exception as error:
@@ -86,15 +116,36 @@ def load_plugin(plugin: str) -> None:
         raise UserError(f"{place}: {type(error).__name__}: {error}") from error
 
 
-PLUGIN_MODULE_PREFIX = "_mmrl_plugin_"
+def _load_file(path: Path) -> None:
+    # The plugin may import modules that lie beside it.
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))
+
+    source = path.read_bytes()
+    earlier = _loaded_files.get(path)
+    if earlier is not None and earlier.source == source:
+        # Another config's plugin may have taken these names since.
+        for registry, name, item in earlier.registrations:
+            registry.register(name, item)
+        return
+
+    # The earlier record goes first, so that a file that fails is run afresh whatever it holds next time.
+    _loaded_files.pop(path, None)
+    plugin_file = _PluginFile(source)
+    _running_files.append(plugin_file)
+    try:
+        _run_as_module(path, source)
+    finally:
+        _running_files.pop()
+    _loaded_files[path] = plugin_file
 
 
-def _run_file(path: Path) -> None:
-    # A name of its own, so that a plugin called json.py shadows nothing.
+def _run_as_module(path: Path, source: bytes) -> None:
+    # The module gets a name of its own, so that a plugin called json.py shadows nothing.
     name = PLUGIN_MODULE_PREFIX + hashlib.sha256(bytes(path)).hexdigest()[:12]
     spec = importlib.util.spec_from_file_location(name, path)
-    assert spec and spec.loader
-    sys.modules[name] = module = importlib.util.module_from_spec(spec)
-    if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))  # for helpers beside it
-    spec.loader.exec_module(module)
+    assert spec is not None
+    module = importlib.util.module_from_spec(spec)
+    sys.modules[name] = module
+    # Python's own loader would use cached bytecode, which misses an edit that keeps the file's size and second.
+    exec(compile(source, str(path), "exec"), vars(module))

@@ -12,9 +12,13 @@ from PIL.Image import Image
 
 IMAGE_MARKER = "<image>"
 VIDEO_MARKER = "<video>"
+# A video's decoder is killed after this many seconds. It is also the default of `data.decode_timeout`.
+DECODE_TIMEOUT = 120.0
 
 
 class _Unlabelled(enum.Enum):
+    """Marks a sample that has no answer. None cannot, since it is the answer "no such object"."""
+
     UNLABELLED = "unlabelled"
 
 
@@ -35,20 +39,20 @@ class Video:
     end: float | None = None
 
     def duration(self) -> float:
-        """In seconds, from the frames' own times."""
+        """Returns the length in seconds, measured from the frames' own times."""
         from mmrl.core.video_workers import duration
 
         return duration(self)
 
     def stills(self, count: int = 8) -> Sequence[tuple[float, Image]]:
-        """Up to `count` small, evenly spaced frames, each with its time. The last few results are cached."""
+        """Returns up to `count` small, evenly spaced frames, each with its time. The last few results are cached."""
         from mmrl.core.video_workers import stills
 
         return stills(self, count)
 
     @classmethod
     def from_frames(cls, frames: Iterable[Image], fps: float) -> "Video":
-        """Encodes frames of one size, without loss."""
+        """Returns a video in memory, encoded without loss from frames that all have one size."""
         import av
 
         file = io.BytesIO()
@@ -58,14 +62,17 @@ class Video:
             for number, frame in enumerate(frames):
                 if number == 0:
                     stream.width, stream.height = frame.size
-                container.mux(stream.encode(av.VideoFrame.from_image(frame)))  # type: ignore[no-untyped-call]
-            container.mux(stream.encode())
+                video_frame = av.VideoFrame.from_image(frame)  # type: ignore[no-untyped-call]
+                container.mux(stream.encode(video_frame))
+            container.mux(stream.encode())  # This flushes the encoder.
         return cls(file.getvalue())
 
 
 @dataclass(frozen=True, kw_only=True)
 class Sample:
-    """Labels are in pixels of the original, upright image, and in seconds.
+    """One problem: a question, its media and its label.
+
+    Labels are in pixels of the original, upright image, and in seconds.
 
     A recipe may give each image as a path, as a file's bytes or as a PIL image. During training and evaluation, a
     task's `prepare`, `prompt` and `verify` get upright RGB PIL images.
@@ -81,20 +88,21 @@ class Sample:
     id: str = ""
     task: str = ""
     source: str = ""
-    verifier: Mapping[str, Any] = field(default_factory=dict)
-    completion: str | None = None
-    extra: Mapping[str, Any] = field(default_factory=dict)
+    verifier: Mapping[str, Any] = field(default_factory=dict)  # the task's options for this row
+    completion: str | None = None  # a reply to imitate or to score
+    extra: Mapping[str, Any] = field(default_factory=dict)  # the row's other columns
     origin: str = field(default="", compare=False)  # file and line, for messages
 
     @classmethod
     def from_row(cls, row: Mapping[str, Any], folder: Path, origin: str = "") -> "Sample":
-        """From a mapping in mmrl's row format, whose media paths count from `folder`."""
+        """Reads a mapping in mmrl's row format, whose media paths count from `folder`."""
         from mmrl.core.rows import row_to_sample
 
         return row_to_sample(row, folder, origin)
 
     @property
     def labelled(self) -> bool:
+        """Tells whether the sample has an `answer`, even if that is None."""
         return self.answer is not _Unlabelled.UNLABELLED
 
     def _repr_html_(self) -> str:
@@ -105,12 +113,13 @@ class Sample:
 
 @dataclass(frozen=True)
 class LeftOut:
-    """What a recipe yields for input that it passes over on purpose. The user is told the total for each reason."""
+    """A recipe yields this for input that it skips on purpose. The user is told the total for each reason."""
 
     reason: str  # follows a number, as in "images without a text file"
     count: int = 1
 
 
 def media_of(sample: Sample) -> list[Any]:
-    """The images, then the files or bytes of the videos."""
-    return [*sample.images, *(video.source for video in sample.videos)]
+    """Returns the sample's images, then the files or bytes of its videos."""
+    video_sources = [video.source for video in sample.videos]
+    return [*sample.images, *video_sources]

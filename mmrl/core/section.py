@@ -10,9 +10,12 @@ from mmrl.core.errors import suggestion
 
 
 class Section(BaseModel):
+    """A set of typed settings that refuses an unknown key, and suggests the key that was meant."""
+
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, protected_namespaces=())
 
-    _advice: ClassVar[Mapping[str, str]] = {}  # for keys that users bring from other trainers
+    # Maps keys that users bring from other trainers to what they should write instead.
+    _advice: ClassVar[Mapping[str, str]] = {}
 
     @model_validator(mode="before")
     @classmethod

@@ -15,37 +15,43 @@ from mmrl.core.section import Section
 
 
 class Task:
-    """Only `verify` is required. The engine adds the thinking instruction, finds the answer and scores the format."""
+    """Turns a sample into a prompt, and an answer into an accuracy.
+
+    Only `verify` is required. The engine adds the thinking instruction, finds the answer and scores the format.
+    """
 
     class Options(Section):
-        thinking: bool = False
+        """Holds the options that every task has. A task's own `Options` adds to them."""
+
+        thinking: bool = False  # whether the model is asked to reason before it answers
         accuracy_weight: NonNegativeFloat = 1.0
         format_weight: NonNegativeFloat = 0.1
         correct_at: float = Field(default=0.5, gt=0, le=1)  # the accuracy that metrics count as right
-        prompts: tuple[str, ...] = ()  # wordings around `{question}`: training draws one, evaluation takes the first
+        prompts: tuple[str, ...] = ()  # wordings around `{question}`: training picks one, evaluation takes the first
         instruction: str | None = None  # replaces the task's own
 
         @field_validator("prompts")
         @classmethod
-        def _keep_the_question(cls, prompts: tuple[str, ...]) -> tuple[str, ...]:
-            if missing := [prompt for prompt in prompts if "{question}" not in prompt]:
-                raise ValueError(f"{missing[0]!r} must contain {{question}}")
+        def _require_the_question(cls, prompts: tuple[str, ...]) -> tuple[str, ...]:
+            for prompt in prompts:
+                if "{question}" not in prompt:
+                    raise ValueError(f"{prompt!r} must contain {{question}}")
             return prompts
 
         @model_validator(mode="after")
-        def _reward_something(self) -> Self:
+        def _require_a_reward(self) -> Self:
             if self.accuracy_weight + self.format_weight == 0:
                 raise ValueError("accuracy_weight and format_weight cannot both be 0")
             return self
 
-    # Seconds, or a method `(sample, options)` that gives them for each row. With a timeout, `verify` runs on a copy
-    # of the task in a process that can be killed.
+    # The seconds that `verify` may take, or a method `(sample, options)` that returns them for each row. With a
+    # timeout, `verify` runs on a copy of the task in a process that can be killed.
     timeout: Any = None
 
     def __init_subclass__(cls) -> None:
-        own: Any = cls.Options
-        if not issubclass(own, Task.Options):
-            cls.Options = _with_common_options(own)  # type: ignore[misc,assignment]
+        declared: Any = cls.Options
+        if not issubclass(declared, Task.Options):
+            cls.Options = _with_common_options(declared)  # type: ignore[misc,assignment]
 
     def check(self, sample: Sample, context: Context) -> None:
         """Raises ValueError if the row cannot be used.
@@ -54,62 +60,86 @@ class Task:
         """
 
     def prepare(self, sample: Sample, rng: Random) -> Sample:
-        """Makes a problem from the sample's media. Its options are `self.Options(**sample.verifier)`."""
+        """Returns the sample that the model is shown and is scored on. By default that is the row's own.
+
+        Override it to make a problem out of a row, as the jigsaw task shuffles an image's tiles and sets `answer` to
+        their order. It runs before `prompt` each time that a row is used, in evaluation as well as in training, and
+        once for the whole group.
+
+        `sample` is the row, with its images opened as PIL images. Take all randomness from `rng`: in training it
+        differs each time that the row is picked, and in evaluation it is always the same for a row. There is no
+        context yet, so read the options with `self.Options(**sample.verifier)`.
+        """
         return sample
 
     def prompt(self, sample: Sample, context: Context) -> str | list[Message]:
+        """Returns the user's text, or a whole chat. By default that is the row's `messages`, or else its `question`."""
         return list(sample.messages) or sample.question
 
     def instruction(self, sample: Sample, context: Context) -> str:
-        """How to write the answer. It follows the prompt."""
+        """Returns the sentence that tells the model how to write its answer. It follows the prompt."""
         return ""
 
     def verify(self, answer: str, sample: Sample, context: Context) -> float | Score | Awaitable[float | Score]:
-        """The answer's accuracy, from 0 to 1."""
+        """Returns the answer's accuracy from 0 to 1, or a Score. It may be `async`.
+
+        `answer` has already been taken out of its tags. The whole reply is `context.completion`.
+        """
         raise NotImplementedError
 
     def target(self, sample: Sample, context: Context) -> str:
-        """The ideal answer."""
-        return sample.answer if isinstance(sample.answer, str) else json.dumps(sample.answer, ensure_ascii=False)
+        """Returns the ideal answer, as the model should write it. By default that is the row's `answer`."""
+        if isinstance(sample.answer, str):
+            return sample.answer
+        return json.dumps(sample.answer, ensure_ascii=False)
 
     def score_batch(self, groups: list[Group]) -> list[Group]:
-        """May change rewards. Gets all of this task's groups in a training step, and returns them in order."""
+        """Gets all of this task's scored groups in a training step, and returns them in order. It may edit rewards."""
         return groups
 
     def metrics(self, groups: list[Group]) -> dict[str, float]:
-        """Figures for a whole evaluation source, beyond the means of accuracy and its parts."""
+        """Returns figures for a whole evaluation source, beyond the means of accuracy and its parts."""
         return {}
 
     def draw(self, sample: Sample, answer: str, context: Context) -> Image | tuple[str, str] | None:
-        """A picture of the answer beside the label, or those two as texts, which are shown as a diff."""
+        """Returns a picture of the answer and the label for the report, or those two as texts, which it diffs."""
         return None
 
     def state(self) -> Any:
-        """What the task has learned so far, such as a curriculum's level, as JSON values. Checkpoints hold it."""
+        """Returns what the task has learned so far, such as a curriculum's level, as JSON values for checkpoints."""
         return None
 
     def restore(self, state: Any) -> None:
-        """Takes back what `state` gave, when a run resumes or a step is dropped."""
+        """Takes back what `state` returned, when a run resumes or a step is dropped."""
 
 
 def makes_problems(task: Task) -> bool:
-    """Whether what the model sees, and its label, can differ from the row's."""
+    """Tells whether the task overrides `prepare`, so that what the model sees and its label can differ from the row."""
     return type(task).prepare is not Task.prepare
 
 
 def timeout_for(task: Task, sample: Sample, options: Any) -> Any:
-    return task.timeout(sample, options) if callable(task.timeout) else task.timeout
+    """Returns the seconds that `verify` may take on this sample, or None if there is no limit."""
+    if callable(task.timeout):
+        return task.timeout(sample, options)
+    return task.timeout
 
 
-def _with_common_options(own: Any) -> type[BaseModel]:
-    """Lets `Options` be a plain class, a dataclass or any pydantic model."""
-    if issubclass(own, BaseModel):
-        return create_model("Options", __base__=(own, Task.Options), __module__=own.__module__)
-    fields: dict[str, Any] = {
-        name: (hint, getattr(own, name, ...)) for name, hint in typing.get_type_hints(own).items()
-    }
-    for name, declared in getattr(own, "__dataclass_fields__", {}).items():
-        fields[name] = fields[name][0], declared
-    for name in vars(own).keys() & Task.Options.model_fields.keys() - fields.keys():
-        fields[name] = Task.Options.model_fields[name].annotation, getattr(own, name)
-    return create_model("Options", __base__=Task.Options, __module__=own.__module__, **fields)
+def _with_common_options(declared: Any) -> type[BaseModel]:
+    """Returns a subclass of `Task.Options` with the fields of a plain class, a dataclass or any pydantic model."""
+    if issubclass(declared, BaseModel):
+        return create_model("Options", __base__=(declared, Task.Options), __module__=declared.__module__)
+
+    # Each field is a type and a default, and pydantic takes the default `...` to mean that it is required.
+    fields: dict[str, Any] = {}
+    hints = typing.get_type_hints(declared)
+    for name, hint in hints.items():
+        fields[name] = (hint, getattr(declared, name, ...))
+    # A dataclass's own field also knows its default factory.
+    for name, dataclass_field in getattr(declared, "__dataclass_fields__", {}).items():
+        fields[name] = (hints[name], dataclass_field)
+    # A common option can get a new default without an annotation, as in `thinking = True`.
+    for name, common_field in Task.Options.model_fields.items():
+        if name in vars(declared) and name not in fields:
+            fields[name] = (common_field.annotation, getattr(declared, name))
+    return create_model("Options", __base__=Task.Options, __module__=declared.__module__, **fields)

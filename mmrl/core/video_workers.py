@@ -10,35 +10,42 @@ from PIL import Image, ImageOps
 
 from mmrl.core import video as decoder
 from mmrl.core.errors import UserError
-from mmrl.core.sample import Video
+from mmrl.core.sample import DECODE_TIMEOUT, Video
 from mmrl.core.worker import Worker
 
-DECODE_TIMEOUT = 120.0  # seconds
 _Result = TypeVar("_Result")
-_IDLE: SimpleQueue[Worker] = SimpleQueue()
-_STILL = 160, 160
+_IDLE_WORKERS: SimpleQueue[Worker] = SimpleQueue()
+_STILL_SIZE = (160, 160)
 
 
 def duration(video: Video) -> float:
+    """Returns the clip's length in seconds."""
     return in_a_worker(decoder.duration, video, DECODE_TIMEOUT)
 
 
-@lru_cache(maxsize=16)  # a task draws each of a group's answers on the same frames
+@lru_cache(maxsize=16)  # A task draws each of a group's answers on the same frames.
 def stills(video: Video, count: int) -> tuple[tuple[float, Image.Image], ...]:
-    clip = in_a_worker(decoder.decode_clip, video, DECODE_TIMEOUT, SimpleNamespace(fps=None, max_frames=max(2, count)))
-    frames = list(dict(zip(clip.times, clip.frames, strict=True)).items())[:count]
-    return tuple((time, ImageOps.contain(frame, _STILL)) for time, frame in frames)
+    """Returns up to `count` small, evenly spaced frames, each with its time."""
+    limits = SimpleNamespace(fps=None, max_frames=max(2, count))
+    clip = in_a_worker(decoder.decode_clip, video, DECODE_TIMEOUT, limits)
+    # A very short clip shows one frame twice, and a dict keeps it once.
+    frames_by_time = dict(zip(clip.times, clip.frames, strict=True))
+    frames = list(frames_by_time.items())[:count]
+    return tuple((time, ImageOps.contain(frame, _STILL_SIZE)) for time, frame in frames)
 
 
 def in_a_worker(function: Callable[..., _Result], video: Video, timeout: float, *arguments: Any) -> _Result:
+    """Returns `function(video, *arguments)` from a worker process. Raises UserError if that hangs or crashes."""
     try:
-        worker = _IDLE.get_nowait()
+        worker = _IDLE_WORKERS.get_nowait()
     except Empty:
         worker = Worker()
     try:
         return worker.call(timeout, function, video, *arguments)
     except (TimeoutError, ChildProcessError) as error:
-        mend = "re-encode or remove it" + ", or raise data.decode_timeout" * (function is decoder.decode_clip)
-        raise UserError(f"cannot read {decoder.name_of(video)}: the decoder {error}; {mend}") from None
+        fix = "re-encode or remove it"
+        if function is decoder.decode_clip:
+            fix += ", or raise data.decode_timeout"
+        raise UserError(f"cannot read {decoder.name_of(video)}: the decoder {error}; {fix}") from None
     finally:
-        _IDLE.put(worker)
+        _IDLE_WORKERS.put(worker)

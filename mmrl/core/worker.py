@@ -16,26 +16,32 @@ import cloudpickle
 from mmrl.core.registry import PLUGIN_MODULE_PREFIX
 
 _Result = TypeVar("_Result")
-_SECONDS_TO_LOAD = 120  # importing a function's module is not held against its timeout
-# A fresh interpreter: forking is unsafe beside torch's threads, and multiprocessing would run the user's script again.
+_SECONDS_TO_LOAD = 120  # Importing a function's module does not count against its timeout.
+# The worker is a fresh interpreter, because forking is unsafe beside torch's threads, and multiprocessing would run the
+# user's script again.
 _PROGRAM = "import sys; sys.path[:] = sys.argv[2:]; from mmrl.core.worker import serve; serve(int(sys.argv[1]))"
 
 
 class Worker:
-    """Starts on first use, and again after it was killed."""
+    """A process that runs one call at a time. It starts on first use, and again after it was killed."""
 
     def __init__(self) -> None:
         self._connection: Connection | None = None
 
     def call(self, timeout: float, function: Callable[..., _Result], *arguments: Any) -> _Result:
-        """Raises what the function raises, or else TimeoutError, ChildProcessError or PicklingError."""
+        """Returns `function(*arguments)`, computed in the worker, and raises whatever that raises.
+
+        Raises TimeoutError after `timeout` seconds, ChildProcessError if the worker crashes, and PicklingError if the
+        call cannot be sent to it.
+        """
         request = _pickled((timeout, function, arguments))
         connection = self._connection or self._start()
         try:
             connection.send_bytes(request)
-            _receive(connection, _SECONDS_TO_LOAD)
+            _receive(connection, _SECONDS_TO_LOAD)  # The worker says when it has loaded the request.
             outcome = _receive(connection, timeout)
-        except BaseException as error:  # also Ctrl-C, after which a late reply would be taken for the next one
+        except BaseException as error:
+            # Ctrl-C also stops the worker, whose late reply would otherwise be taken for the next call's.
             self._connection = None
             self._stop()
             if isinstance(error, EOFError | ConnectionError):
@@ -46,16 +52,18 @@ class Worker:
         return cast(_Result, outcome)
 
     def _start(self) -> Connection:
-        self._connection, theirs = Pipe()
-        with theirs:
-            command = [sys.executable, "-c", _PROGRAM, str(theirs.fileno()), *sys.path]
-            process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=2, pass_fds=[theirs.fileno()])
+        self._connection, worker_end = Pipe()
+        with worker_end:
+            descriptor = worker_end.fileno()
+            command = [sys.executable, "-c", _PROGRAM, str(descriptor), *sys.path]
+            # What the worker prints goes to standard error, where it cannot spoil a command's result.
+            process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=2, pass_fds=[descriptor])
         self._stop = weakref.finalize(self, _kill, process, self._connection)
         return self._connection
 
 
 def _pickled(request: Any) -> bytes:
-    """Classes from a notebook or a plugin file travel as code, since the worker cannot import them."""
+    """Pickles a call. Classes from a notebook or a plugin file go as code, since the worker cannot import them."""
     for name, module in list(sys.modules.items()):
         if name.startswith(PLUGIN_MODULE_PREFIX):
             cloudpickle.register_pickle_by_value(module)
@@ -78,7 +86,9 @@ def _kill(process: subprocess.Popen[bytes], connection: Connection) -> None:
 
 
 def serve(descriptor: int) -> None:
-    for number in signal.SIGINT, signal.SIGTERM:  # they are the trainer's to handle
+    """Runs in the worker, and answers calls until the trainer closes the connection."""
+    # The trainer handles these signals.
+    for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
     connection = Connection(descriptor)
     while True:
@@ -86,19 +96,27 @@ def serve(descriptor: int) -> None:
             timeout, function, arguments = pickle.loads(connection.recv_bytes())
         except (EOFError, ConnectionError):
             return
-        connection.send(None)
-        signal.alarm(int(timeout) + 5)  # ends this process even if the trainer is no longer there to do it
-        try:
-            outcome = function(*arguments)
-            reply = cloudpickle.dumps(asyncio.run(outcome) if inspect.iscoroutine(outcome) else outcome)
-        except Exception as error:
-            reply = _pickled_error(error)
+        connection.send(None)  # The call's timeout starts now.
+        signal.alarm(int(timeout) + 5)  # This ends the process even if the trainer is no longer there to do it.
+        reply = _pickled_outcome(function, arguments)
         signal.alarm(0)
         connection.send_bytes(reply)
-        outcome, reply, arguments = None, b"", ()  # an idle worker holds no frames
+        del reply, arguments  # An idle worker should hold no media.
+
+
+def _pickled_outcome(function: Callable[..., Any], arguments: tuple[Any, ...]) -> bytes:
+    """Calls the function, and pickles what it returns or raises."""
+    try:
+        result = function(*arguments)
+        if inspect.iscoroutine(result):
+            result = asyncio.run(result)
+        return bytes(cloudpickle.dumps(result))
+    except Exception as error:
+        return _pickled_error(error)
 
 
 def _pickled_error(error: Exception) -> bytes:
+    """Pickles an exception, or a RuntimeError with its text if it would not survive the trip."""
     try:
         reply = bytes(cloudpickle.dumps(error))
         pickle.loads(reply)

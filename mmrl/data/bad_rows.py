@@ -7,37 +7,44 @@ from mmrl.core.console import notice
 from mmrl.core.errors import UserError
 from mmrl.data.source import Source
 
-_FIRST_LOOK = 200  # rows of each source; also the fewest over which a share is judged
+# This many rows of each source are tried before training. A share of bad rows is never judged over fewer.
+_FIRST_LOOK = 200
 
 
 class BadRows:
+    """Holds the indices of each source's bad rows. `largest_share` is `data.max_bad_share`."""
+
     def __init__(self, largest_share: float) -> None:
         self._largest_share = largest_share
         self._bad: dict[Source, set[int]] = defaultdict(set)
-        # From before a resume. They may have been mended since, so they count in the metrics but stop nothing.
+        # These were found before a resume. They may have been fixed since, so they count in metrics but stop nothing.
         self.earlier: dict[Source, set[int]] = {}
 
     def look_over(self, sources: Iterable[Source]) -> None:
-        """Tries rows from all through each source, so that a mistake in all of them shows before a model loads."""
+        """Tries evenly spaced rows of each source, so that a mistake in all of them shows before a model loads."""
         for source in sources:
             count = min(len(source), _FIRST_LOOK)
-            for index in (number * len(source) // count for number in range(count)):
+            for number in range(count):
+                index = number * len(source) // count
                 try:
                     source.problem(index)
                 except UserError as error:
                     self.add(source, index, error, tried=0)
 
     def add(self, source: Source, index: int, error: UserError, tried: int) -> None:
-        """`tried` is how many of the source's rows have been drawn so far."""
+        """Records a bad row, and raises UserError if there are too many. `tried` rows have been picked so far."""
         bad = self._bad[source]
         is_new = index not in bad
         bad.add(index)
         seen = min(len(source), _FIRST_LOOK + tried)
-        # One bad row is a large share of a tiny source, but no sign of a general mistake.
-        if len(bad) == len(source) or len(bad) > max(self._largest_share > 0, self._largest_share * seen):
+        allowed = self._largest_share * seen
+        if self._largest_share > 0:
+            # One bad row is a large share of a tiny source, but no sign of a general mistake.
+            allowed = max(1, allowed)
+        if len(bad) > allowed or len(bad) == len(source):
             raise UserError(
                 f"{error}\n{len(bad)} of {seen} rows of {source.name} cannot be used, which is over data.max_bad_share "
-                f"({self._largest_share:g}). `mmrl check` lists them all; mend them and run the command again."
+                f"({self._largest_share:g}). `mmrl check` lists them all; fix them and run the command again."
             )
         if is_new:
             notice(f"Skipping {error}")
@@ -46,8 +53,9 @@ class BadRows:
         return len(self.met(source))
 
     def met(self, source: Source) -> set[int]:
+        """Returns the indices of the source's bad rows, including those from before a resume."""
         return self._bad[source] | self.earlier.get(source, set())
 
     def metrics(self, prefix: str, sources: Iterable[Source]) -> dict[str, float]:
-        """How many bad rows have been found so far, for the sources that have any."""
+        """Returns how many bad rows have been found so far, for the sources that have any."""
         return {f"{prefix}/{source.name}/bad_rows": self.count(source) for source in sources if self.count(source)}

@@ -7,4 +7,5 @@ from mmrl.core.video_workers import in_a_worker
 
 
 def read_clip(video: Video, config: Config) -> Clip:
+    """Decodes a video in a worker process. Raises UserError if it cannot be read in time."""
     return in_a_worker(decode_clip, video, config.data.decode_timeout, config.model.video, config.data.video_decoder)

@@ -1,8 +1,8 @@
-"""Splits rows so that no image or video is on both sides."""
+"""Splits rows into a training and a held-out side, so that no image or video is on both."""
 
 import hashlib
 import io
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -10,39 +10,66 @@ from typing import Any, BinaryIO
 from mmrl.core.errors import UserError
 from mmrl.core.sample import Sample, media_of
 
-_PIECE = 4096
+_PIECE_BYTES = 4096
+
+
+class _LinkedKeys:
+    """A union-find over keys. The root of a set of linked keys is its smallest, whatever the order of linking."""
+
+    def __init__(self) -> None:
+        self._parents: dict[bytes, bytes] = {}
+
+    def link(self, keys: Sequence[bytes]) -> None:
+        roots = [self.root(key) for key in keys]
+        smallest = min(roots)
+        for root in roots:
+            self._parents[root] = smallest
+
+    def root(self, key: bytes) -> bytes:
+        self._parents.setdefault(key, key)
+        while self._parents[key] != key:
+            # Skipping a parent on the way keeps the paths short.
+            grandparent = self._parents[self._parents[key]]
+            self._parents[key] = grandparent
+            key = grandparent
+        return key
 
 
 def held_out(samples: Iterable[Sample | None], share: float, seed: int) -> list[bool]:
-    """Whether each sample is held out. None stands for a row that cannot be read, which stays in training."""
-    parents: dict[bytes, bytes] = {}
-
-    def root(key: bytes) -> bytes:
-        while parents.setdefault(key, key) != key:
-            parents[key] = parents[parents[key]]
-            key = parents[key]
-        return key
-
-    firsts: list[bytes | None] = []
-    for sample in samples:
-        keys = [hashlib.sha256(b"%d " % seed + name).digest()[:12] for name in _names(sample)] if sample else []
-        roots = sorted(map(root, keys))
-        parents |= dict.fromkeys(roots, roots[0]) if roots else {}
-        firsts.append(keys[0] if keys else None)
-    families = [key and hashlib.sha256(root(key)).digest() for key in firsts]
-    distinct = sorted(set(filter(None, families)))
-    if len(distinct) < 2:
+    """Returns whether each sample is held out. None stands for a row that cannot be read, which stays in training."""
+    hash_of_row = _hashes_of_linked_rows(samples, seed)
+    hashes = sorted({row_hash for row_hash in hash_of_row if row_hash is not None})
+    if len(hashes) < 2:
         raise UserError("holdout: all rows are linked by the media that they share, so they cannot be split")
-    # A row's side depends on its own media alone, so sources that share images agree. Neither side is left empty.
-    chosen = {distinct[0], *(family for family in distinct[:-1] if int.from_bytes(family) < share * 2**256)}
-    return [family in chosen for family in families]
+    # A row's side depends on its own media alone, so sources that share images agree. The lowest hash is always held
+    # out and the highest never is, so neither side is empty.
+    held = {hashes[0]}
+    for row_hash in hashes[:-1]:
+        if int.from_bytes(row_hash) < share * 2**256:
+            held.add(row_hash)
+    return [row_hash in held for row_hash in hash_of_row]
+
+
+def _hashes_of_linked_rows(samples: Iterable[Sample | None], seed: int) -> list[bytes | None]:
+    """Returns a hash for each sample. Samples that share media, directly or through others, get the same one."""
+    linked = _LinkedKeys()
+    first_keys: list[bytes | None] = []
+    for sample in samples:
+        if sample is None:
+            first_keys.append(None)
+            continue
+        keys = [hashlib.sha256(b"%d " % seed + tie).digest()[:12] for tie in _ties(sample)]
+        linked.link(keys)
+        first_keys.append(keys[0])
+    # A root is the smallest of several keys, so it is hashed again to be evenly distributed.
+    return [None if key is None else hashlib.sha256(linked.root(key)).digest() for key in first_keys]
 
 
 def content_digest(media: Any) -> bytes:
-    """Of all its content, for telling whether two sources share it, even under other names."""
+    """Returns a hash of all of an image or a video, which tells whether two sources share it under any name."""
     if isinstance(media, Path | str):
         return _file_digest(Path(media))
-    return hashlib.sha256(media if isinstance(media, bytes) else media.tobytes()).digest()
+    return hashlib.sha256(_bytes_of(media)).digest()
 
 
 @lru_cache(maxsize=256)
@@ -51,35 +78,41 @@ def _file_digest(path: Path) -> bytes:
         return hashlib.file_digest(file, "sha256").digest()
 
 
-def _names(sample: Sample) -> list[bytes]:
-    """What ties a row to others: its media, its `group` field, or else its text."""
-    groups = [
-        value for key, value in sample.extra.items() if key.strip().lower() == "group" and value not in (None, "")
-    ]
-    names = [*map(_fingerprint, media_of(sample)), *(ascii(f"group {value}").encode() for value in groups)]
-    return names or [ascii((sample.question, sample.messages)).encode()]
+def _bytes_of(media: Any) -> bytes:
+    """Returns the content of media that is in memory, as a file's bytes or as a PIL image."""
+    content: bytes = media if isinstance(media, bytes) else media.tobytes()
+    return content
+
+
+def _ties(sample: Sample) -> list[bytes]:
+    """Returns what ties a row to others: its media and its `group` column or, if it has neither, its text."""
+    ties = [_fingerprint(media) for media in media_of(sample)]
+    for column, value in sample.extra.items():
+        if column.strip().lower() == "group" and value not in (None, ""):
+            ties.append(ascii(f"group {value}").encode())
+    if not ties:
+        ties.append(ascii((sample.question, sample.messages)).encode())
+    return ties
 
 
 def _fingerprint(media: Any) -> bytes:
-    """By content, so that copies stay together and the split is the same wherever the data lies."""
-    if isinstance(media, Path | str):
-        return _file_fingerprint(Path(media))
-    return _sampled(io.BytesIO(media if isinstance(media, bytes) else media.tobytes()))
-
-
-def _file_fingerprint(path: Path) -> bytes:
+    """Identifies media by content, so that copies stay together and the split is the same wherever the data lies."""
+    if not isinstance(media, Path | str):
+        return _size_and_pieces(io.BytesIO(_bytes_of(media)))
+    path = Path(media)
     try:
         with path.open("rb") as file:
-            return _sampled(file)
+            return _size_and_pieces(file)
     except OSError:
         return ascii(path.name).encode()
 
 
-def _sampled(file: BinaryIO) -> bytes:
-    """Its size and four pieces of it, since reading every video whole would take hours."""
+def _size_and_pieces(file: BinaryIO) -> bytes:
+    """Returns a file's size and four evenly spaced pieces of it, since reading every video whole would take hours."""
     size = file.seek(0, io.SEEK_END)
+    last_start = max(0, size - _PIECE_BYTES)
     pieces = [b"%d " % size]
-    for third in range(4):
-        file.seek(max(0, size - _PIECE) * third // 3)
-        pieces.append(file.read(_PIECE))
+    for thirds in range(4):
+        file.seek(last_start * thirds // 3)
+        pieces.append(file.read(_PIECE_BYTES))
     return b"".join(pieces)

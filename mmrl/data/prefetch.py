@@ -33,7 +33,7 @@ class Resizer(Protocol):
 
 @dataclass(frozen=True)
 class Decoded:
-    """A row with its media. Where the task may yet make other media from it, nothing is resized."""
+    """A row with its media decoded. Nothing is resized if the task's `prepare` may yet make other media from it."""
 
     problem: Problem  # its sample has PIL images
     frames: list[Frame]
@@ -42,33 +42,44 @@ class Decoded:
 
 
 def decode(problem: Problem, config: Config, resizer: Resizer) -> Decoded:
+    """Opens and resizes a row's media. Raises UserError if any of it cannot be read."""
     sample = problem.sample
     with located(sample.origin):
         images = [load_image(source) for source in sample.images]
         if makes_problems(problem.task):
-            return Decoded(replace(problem, sample=replace(sample, images=images)), [], None, _bytes(images))
+            return Decoded(_with_images(problem, images), frames=[], resized=None, size=_size_in_bytes(images))
         clips = [read_clip(video, config) for video in sample.videos]
         frames = resizer.frames(images, clips)
         resized = resizer.resize(images, clips)
     # Few tasks read the pixels, and a step's photos at full size would take gigabytes.
     lazy = [LazyImage(source, image.size, image.info) for source, image in zip(sample.images, images, strict=True)]
     embedded = [source for source in sample.images if isinstance(source, Image.Image)]
-    size = _bytes([*resized.pictures, *embedded])
-    return Decoded(replace(problem, sample=replace(sample, images=lazy)), frames, resized, size)
+    size = _size_in_bytes([*resized.pictures, *embedded])
+    return Decoded(_with_images(problem, lazy), frames, resized, size)
 
 
 def worker_count(config: Config) -> int:
-    if config.data.workers is None:
-        return min(8, max(1, (os.cpu_count() or 1) // 4))
-    return config.data.workers
+    """Returns `data.workers`, or by default a quarter of the cores, from 1 to 8."""
+    if config.data.workers is not None:
+        return config.data.workers
+    cores = os.cpu_count() or 1
+    return min(8, max(1, cores // 4))
 
 
-def _bytes(pictures: Iterable[Image.Image]) -> int:
+def _with_images(problem: Problem, images: Sequence[Image.Image]) -> Problem:
+    return replace(problem, sample=replace(problem.sample, images=images))
+
+
+def _size_in_bytes(pictures: Iterable[Image.Image]) -> int:
+    # Pillow keeps an RGB pixel in four bytes.
     return sum(4 * picture.width * picture.height for picture in pictures)
 
 
 class Prefetcher:
-    """Tasks' hooks never leave the calling thread, so the workers cannot change a run's results."""
+    """Decodes upcoming rows in worker threads.
+
+    Tasks' hooks never leave the calling thread, so the workers cannot change a run's results.
+    """
 
     def __init__(self, config: Config, resizer: Resizer) -> None:
         self._config = config
@@ -76,22 +87,37 @@ class Prefetcher:
         self._workers = worker_count(config)
         self._pool = ThreadPoolExecutor(max(1, self._workers), "mmrl-decode")
         self._waiting: dict[RowKey, Future[Decoded]] = {}
-        self._largest = 0
+        self._largest_row = 0  # in bytes, of the rows that have been taken
 
     def take(self, row: RowKey, upcoming: Iterable[RowKey]) -> Decoded:
-        """Raises UserError for a bad row. `upcoming` is read only as far as memory allows."""
+        """Returns a decoded row, and starts on as many `upcoming` rows as fit. Raises UserError for a bad row."""
         future = self._waiting.pop(row, None)
         self._start(upcoming)
-        decoded = future.result() if future else decode(row[0].problem(row[1]), self._config, self._resizer)
-        self._largest = max(self._largest, decoded.size, 1)
+        if future is None:
+            source, index = row
+            decoded = decode(source.problem(index), self._config, self._resizer)
+        else:
+            decoded = future.result()
+        self._largest_row = max(self._largest_row, decoded.size, 1)
         return decoded
 
     def _start(self, upcoming: Iterable[RowKey]) -> None:
-        room = max(1, (self._config.data.prefetch_mb << 20) // self._largest) if self._largest else self._workers
-        wanted = dict.fromkeys(islice(upcoming, room if self._workers else 0))
+        """Starts to decode the first of the upcoming rows, and drops waiting rows that are no longer among them."""
+        wanted = dict.fromkeys(islice(upcoming, self._rows_ahead()))  # a set that keeps its order
         for row in self._waiting.keys() - wanted.keys():
             self._waiting.pop(row).cancel()
         for row in wanted:
-            if row not in self._waiting:
-                with suppress(UserError):  # raised again when the row is taken
-                    self._waiting[row] = self._pool.submit(decode, row[0].problem(row[1]), self._config, self._resizer)
+            if row in self._waiting:
+                continue
+            source, index = row
+            with suppress(UserError):  # It is raised again when the row is taken.
+                self._waiting[row] = self._pool.submit(decode, source.problem(index), self._config, self._resizer)
+
+    def _rows_ahead(self) -> int:
+        """Returns how many rows fit into `data.prefetch_mb`, if all are as large as the largest so far."""
+        if self._workers == 0:
+            return 0
+        if self._largest_row == 0:
+            return self._workers
+        budget = self._config.data.prefetch_mb << 20
+        return max(1, budget // self._largest_row)

@@ -13,13 +13,18 @@ from mmrl.core.sample import LeftOut, Sample
 
 
 def run_recipe(recipe: RecipeConfig, name: str) -> Iterator[Sample | UserError]:
-    """A UserError that the recipe yields stands for one bad row. One that it raises ends the whole source."""
-    left_out, number = Counter[str](), 0
-    # A large annotation file is millions of live objects, which the collector would walk again and again.
+    """Yields the recipe's samples, and then tells the user what it left out. `name` is the source's.
+
+    A UserError that the recipe yields stands for one bad row, and is passed on. One that it raises ends the source.
+    """
+    settings = recipe.model_extra or {}
+    left_out: Counter[str] = Counter()
+    number = 0
+    # A large annotation file is millions of live objects, which the garbage collector would walk again and again.
     thresholds = gc.get_threshold()
     gc.set_threshold(100_000, 50, 1000)
     try:
-        for item in RECIPES.get(recipe.name)(**recipe.model_extra or {}):
+        for item in RECIPES.get(recipe.name)(**settings):
             if isinstance(item, LeftOut):
                 left_out[item.reason] += item.count
                 continue
@@ -34,5 +39,6 @@ def run_recipe(recipe: RecipeConfig, name: str) -> Iterator[Sample | UserError]:
         raise UserError(f"recipe {recipe.name}: {error}") from None
     finally:
         gc.set_threshold(*thresholds)
-    for reason, count in (+left_out).items():
-        notice(f"{name}: left out {count:,} {reason}.")
+    for reason, count in left_out.items():
+        if count > 0:
+            notice(f"{name}: left out {count:,} {reason}.")

@@ -16,6 +16,8 @@ from mmrl.core.task import Task, makes_problems
 
 @dataclass(frozen=True)
 class Problem:
+    """A sample together with the task that scores it, and that task's checked options."""
+
     sample: Sample
     task: Task
     options: Any
@@ -23,51 +25,58 @@ class Problem:
 
 
 class Router:
-    """Holds the one instance of each task in a run. Options come from the row, then the source, then `tasks`."""
+    """Holds the one instance of each task in a run. A row's options override its source's, and those `tasks`."""
 
     def __init__(self, options: Mapping[str, Mapping[str, Any]]) -> None:
         self._options = options
         self.tasks: dict[str, Task] = {}
 
     def with_options(self, options: Mapping[str, Mapping[str, Any]]) -> "Router":
-        """For the same instances."""
+        """Returns a router with other options, such as a stage's, that shares this one's task instances."""
         router = Router(options)
         router.tasks = self.tasks
         return router
 
     def route(self, sample: Sample, source_options: Mapping[str, Any], needs_label: bool = True) -> Problem:
+        """Returns the sample with its task and options. Raises UserError if the task refuses either."""
         if not sample.task:
             raise UserError("no task is named; set `task` in the row or in its source")
         task = self.task(sample.task)
-        given = {**self._options.get(sample.task, {}), **source_options, **sample.verifier}
-        options = validate(task.Options, given, f"{sample.task} option")
-        makes_labels = makes_problems(task)
-        if verifiable := needs_label or sample.labelled or makes_labels:
+        merged_options = {**self._options.get(sample.task, {}), **source_options, **sample.verifier}
+        options = validate(task.Options, merged_options, f"{sample.task} option")
+        # A task that makes its own problems makes their labels too.
+        verifiable = needs_label or sample.labelled or makes_problems(task)
+        if verifiable:
             check_label(task, sample, Context(options))
-        return Problem(replace(sample, verifier=given), task, options, verifiable)
+        return Problem(replace(sample, verifier=merged_options), task, options, verifiable)
 
     def task(self, name: str) -> Task:
+        """Returns the run's instance of a task, which is made on first use."""
         if name not in self.tasks:
             self.tasks[name] = TASKS.get(name)()
         return self.tasks[name]
 
     def states(self) -> dict[str, Any]:
-        """Copies, of the tasks that have one."""
+        """Returns a copy of each task's state, by name, for the tasks that have one."""
         states = {}
         for name, task in self.tasks.items():
-            if (state := task.state()) is not None:
-                try:
-                    states[name] = json.loads(json.dumps(state))
-                except (TypeError, ValueError) as error:
-                    raise UserError(f"task {name}: `state` must give JSON values, but {error}") from None
+            state = task.state()
+            if state is None:
+                continue
+            try:
+                states[name] = json.loads(json.dumps(state))
+            except (TypeError, ValueError) as error:
+                raise UserError(f"task {name}: `state` must give JSON values, but {error}") from None
         return states
 
     def restore(self, states: Mapping[str, Any]) -> None:
+        """Hands each task a copy of what `states` returned for it."""
         for name, state in states.items():
             self.task(name).restore(copy.deepcopy(state))
 
 
 def check_label(task: Task, sample: Sample, context: Context) -> None:
+    """Runs the task's `check`, and raises its ValueError as a UserError."""
     try:
         task.check(sample, context)
     except ValueError as error:

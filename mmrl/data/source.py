@@ -1,9 +1,8 @@
-"""One data set of a config. Rows are parsed when they are drawn, so that a large file is ready at once."""
+"""One data set of a config. Rows are parsed when they are picked, so that a large file is ready at once."""
 
 import copy
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,21 +18,20 @@ from mmrl.data.recipes import run_recipe
 from mmrl.data.routing import Problem, Router
 from mmrl.data.spool import Spool
 
+# A file's row, a recipe's sample, or the error that a recipe yielded in place of a sample.
+_Item = Row | Sample | UserError
+
 
 class Source:
+    """Gives access by index to the rows of a file or a recipe, or to one side of their holdout split."""
+
     def __init__(self, config: SourceConfig, router: Router) -> None:
-        self.config, self.name, self._router = config, config.name, router
-        self.algorithm = AlgorithmConfig()  # that it is trained with, which may do without labels
-        self._rows: JsonLines | Spool[Row | Sample | UserError]
-        if config.path and config.path.suffix.lower() == ".jsonl":
-            self._rows = JsonLines(config.path)
-        else:
-            self._rows = Spool()
-            for item in (
-                run_recipe(config.recipe, self.name) if config.recipe else read_rows(Path(config.path or ""), ALIASES)
-            ):
-                self._rows.append(item)
-        self._numbers: Sequence[int] = range(len(self._rows))
+        self.config = config
+        self.name = config.name
+        self.algorithm = AlgorithmConfig()  # The algorithm that trains on it decides whether rows need labels.
+        self._router = router
+        self._rows = _open_rows(config)
+        self._numbers: Sequence[int] = range(len(self._rows))  # the places in `_rows` of this source's rows
         if not self._numbers:
             raise UserError(f"{config.path or self.name} has no rows")
 
@@ -41,75 +39,109 @@ class Source:
         return len(self._numbers)
 
     def sample(self, index: int) -> Sample:
-        """The row as it was written, with the id, task and source that it leaves to the config."""
+        """Returns the row as it was written, with any missing id, task and source filled in from the config."""
         number = self._numbers[index]
         item = self._rows[number]
         if isinstance(item, UserError):
             raise item
         if isinstance(item, Row):
+            folder = Path(self.config.path or "").parent
             with located(item.place):
-                item = row_to_sample(item, Path(self.config.path or "").parent, item.place)
-        # A file's row overrides its source. A recipe only suggests a task, which a plugin of the user's may replace.
-        tasks = (self.config.task, item.task) if self.config.recipe else (item.task, self.config.task)
-        return replace(
-            item,
-            id=str(number if item.id in ("", None) else item.id),
-            task=tasks[0] or tasks[1] or "",
-            source=item.source or self.name,
-        )
+                item = row_to_sample(item, folder, item.place)
+        # A recipe only suggests a task, which the source may replace with a plugin. A file's row overrides its source.
+        task = item.task or self.config.task
+        if self.config.recipe and self.config.task:
+            task = self.config.task
+        row_id = number if item.id in ("", None) else item.id
+        return replace(item, id=str(row_id), task=task or "", source=item.source or self.name)
 
     def problem(self, index: int) -> Problem:
-        """Raises UserError for whatever can be seen to be wrong without opening the media."""
+        """Returns the row with its task. Raises UserError for any mistake that shows without opening the media."""
         sample = self.sample(index)
+        is_imitated = self.algorithm.supervised and sample.completion is not None
+        needs_label = not (is_imitated or self.algorithm.majority_vote)
         with located(sample.origin):
             check_media(sample)
-            excused = self.algorithm.majority_vote or (self.algorithm.supervised and sample.completion is not None)
-            return self._router.route(sample, self.config.task_options, needs_label=not excused)
+            return self._router.route(sample, self.config.task_options, needs_label=needs_label)
 
     def split(self) -> tuple["Source", "Source"]:
-        """The rows to train on, and those that are held out."""
+        """Returns the rows to train on, and those that are held out."""
         assert self.config.holdout
         with located(self.name):
-            held = held_out(self._readable(), self.config.holdout, self.config.holdout_seed)
-        parts = copy.copy(self), copy.copy(self)
-        for side, part in enumerate(parts):
-            part._numbers = [number for number, is_held in zip(self._numbers, held, strict=True) if is_held == side]
-        return parts
+            is_held = held_out(self._samples_or_none(), self.config.holdout, self.config.holdout_seed)
+        training_numbers = []
+        held_numbers = []
+        for number, held in zip(self._numbers, is_held, strict=True):
+            if held:
+                held_numbers.append(number)
+            else:
+                training_numbers.append(number)
+        return self._subset(training_numbers), self._subset(held_numbers)
 
-    def _readable(self) -> Iterator[Sample | None]:
+    def _subset(self, numbers: Sequence[int]) -> "Source":
+        subset = copy.copy(self)
+        subset._numbers = numbers
+        return subset
+
+    def _samples_or_none(self) -> Iterator[Sample | None]:
         for index in range(len(self)):
-            sample = None
-            with suppress(UserError):  # it is reported when training draws it
-                sample = self.sample(index)
-            yield sample
+            try:
+                yield self.sample(index)
+            except UserError:
+                yield None  # The mistake is reported when training picks the row.
+
+
+def _open_rows(config: SourceConfig) -> JsonLines | Spool[_Item]:
+    """Returns rows that can be read by index. A JSONL file is read in place, and anything else is copied first."""
+    if config.path and config.path.suffix.lower() == ".jsonl":
+        return JsonLines(config.path)
+    items: Iterable[_Item]
+    if config.recipe:
+        items = run_recipe(config.recipe, config.name)
+    else:
+        assert config.path is not None
+        items = read_rows(Path(config.path), ALIASES)
+    spool = Spool[_Item]()
+    for item in items:
+        spool.append(item)
+    return spool
 
 
 def open_sources(config: Config, router: Router, train: bool = True) -> tuple[list[Source], list[Source]]:
-    """The training sources, and the evaluation sources with the rows held out of the former."""
-    training, evaluation = [], [Source(each, router) for each in config.data.eval]
-    for each in config.data.train:
-        if each.holdout:
-            kept, held = Source(each, router).split()
+    """Returns the training sources and the evaluation sources. Rows held out of the former join the latter.
+
+    With `train` false, a training source is opened only if it has rows to hold out.
+    """
+    training = []
+    evaluation = [Source(source_config, router) for source_config in config.data.eval]
+    for source_config in config.data.train:
+        if source_config.holdout:
+            kept, held = Source(source_config, router).split()
             if any(source.name == held.name for source in evaluation):
                 held.name += "-held-out"
             training.append(kept)
             evaluation.append(held)
         elif train:
-            training.append(Source(each, router))
+            training.append(Source(source_config, router))
     for source in training:
         source.algorithm = config.algorithm
     return training, evaluation
 
 
 def check_media(sample: Sample) -> None:
-    text = "".join([message.content for message in sample.messages] or [sample.question])
-    for marker, media in [(IMAGE_MARKER, sample.images), (VIDEO_MARKER, sample.videos)]:
-        check_markers(text.count(marker), marker, len(media))
-    for source in media_of(sample):
-        if isinstance(source, Path | str) and not os.path.isfile(source):
-            raise UserError(f"there is no file {source}; paths count from the folder of the file that holds the row")
+    """Raises UserError if a media file is missing, or if the text's markers do not match the media."""
+    text = sample.question
+    if sample.messages:
+        text = "".join(message.content for message in sample.messages)
+    check_markers(text.count(IMAGE_MARKER), IMAGE_MARKER, len(sample.images))
+    check_markers(text.count(VIDEO_MARKER), VIDEO_MARKER, len(sample.videos))
+    for media in media_of(sample):
+        if isinstance(media, Path | str) and not os.path.isfile(media):
+            raise UserError(f"there is no file {media}; paths count from the folder of the file that holds the row")
 
 
 def check_markers(markers: int, marker: str, items: int) -> None:
+    """Raises UserError unless a text has one marker for each of its images or videos, or none at all."""
     if markers not in (0, items):
-        raise UserError(f"the text has {markers} {marker} marker(s) for {items} {marker[1:-1]}(s); mark all or none")
+        kind = marker.strip("<>")
+        raise UserError(f"the text has {markers} {marker} marker(s) for {items} {kind}(s); mark all or none")

@@ -14,26 +14,30 @@ _Item = TypeVar("_Item")
 
 
 class Spool(Generic[_Item]):
-    """It unpickles only what this process wrote."""
+    """Holds items on the disk, to be read back by index. It unpickles only what this process wrote."""
 
     def __init__(self) -> None:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115  (closed by the finaliser)
-        self._ends = array("q", [0])
+        self._offsets = array("q", [0])  # Item i lies between offsets i and i + 1.
         weakref.finalize(self, self._file.close)
 
     def append(self, item: _Item) -> None:
         try:
-            self._ends.append(self._ends[-1] + self._file.write(pickle.dumps(item)))
+            size = self._file.write(pickle.dumps(item))
             self._file.flush()
         except OSError as error:
-            raise UserError(f"cannot copy rows to {tempfile.gettempdir()} ({error.strerror}); set TMPDIR") from None
+            raise UserError(
+                f"cannot copy rows to {tempfile.gettempdir()} ({error.strerror}); set TMPDIR to a folder with room"
+            ) from None
+        self._offsets.append(self._offsets[-1] + size)
 
     def __len__(self) -> int:
-        return len(self._ends) - 1
+        return len(self._offsets) - 1
 
     def __getitem__(self, index: int) -> _Item:
-        start, end = self._ends[index], self._ends[index + 1]
-        item: _Item = pickle.loads(os.pread(self._file.fileno(), end - start, start))
+        start = self._offsets[index]
+        size = self._offsets[index + 1] - start
+        item: _Item = pickle.loads(os.pread(self._file.fileno(), size, start))
         return item
 
     def __iter__(self) -> Iterator[_Item]:

@@ -4,7 +4,7 @@ import hashlib
 import io
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from itertools import islice
 from pathlib import Path
@@ -17,10 +17,13 @@ from mmrl.core.rows import sample_to_row
 from mmrl.core.sample import Sample
 from mmrl.data.spool import Spool
 
-_SIGNATURES = {b"\x89PNG": ".png", b"\xff\xd8": ".jpg", b"ftyp": ".mp4"}
+_SUFFIX_OF_SIGNATURE = {b"\x89PNG": ".png", b"\xff\xd8": ".jpg", b"ftyp": ".mp4"}
+_TEXT_COLUMNS = ("id", "task", "source", "question", "system", "completion")
+_PARQUET_BATCH_ROWS = 256
 
 
 def check_destination(path: Path, force: bool) -> None:
+    """Raises UserError if rows cannot be written to `path`, or would replace a file without `force`."""
     if path.suffix.lower() not in (".jsonl", ".json", ".parquet"):
         raise UserError(f"{path}: rows are written to .jsonl, .json or .parquet files")
     if path.exists() and (not force or path.is_dir()):
@@ -28,23 +31,22 @@ def check_destination(path: Path, force: bool) -> None:
 
 
 def write_samples(samples: Iterable[Sample], path: Path) -> int:
-    """Media files are named relative to `path`. Media in memory goes into Parquet, or else into a folder beside it."""
+    """Writes the samples in the format of the path's suffix, and returns how many there were.
+
+    Media files are named relative to `path`. Media in memory goes into a Parquet file, or else into a folder beside it.
+    """
     path = path.parent.resolve() / path.name
-    partial, count = path.with_name(f".{path.name}.partial"), 0
-    embed = path.suffix.lower() == ".parquet"
-
-    def rows() -> Iterable[dict[str, Any]]:
-        nonlocal count
-        for sample in samples:
-            count += 1
-            yield sample_to_row(sample, lambda media: _store(media, path, embed))
-
+    partial = path.with_name(f".{path.name}.partial")
+    suffix = path.suffix.lower()
+    rows = _rows(samples, path, embed=suffix == ".parquet")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        if embed:
-            _write_parquet(rows(), partial)
+        if suffix == ".parquet":
+            count = _write_parquet(rows, partial)
+        elif suffix == ".json":
+            count = _write_json_list(rows, partial)
         else:
-            _write_json(rows(), partial, as_list=path.suffix.lower() == ".json")
+            count = _write_json_lines(rows, partial)
         partial.replace(path)
     except OSError as error:
         raise UserError(f"cannot write {path} ({error.strerror})") from None
@@ -54,58 +56,100 @@ def write_samples(samples: Iterable[Sample], path: Path) -> int:
     return count
 
 
+def _rows(samples: Iterable[Sample], destination: Path, embed: bool) -> Iterator[dict[str, Any]]:
+    for sample in samples:
+        yield sample_to_row(sample, lambda media: _store(media, destination, embed))
+
+
 def _store(media: Any, destination: Path, embed: bool) -> Any:
+    """Returns what a row holds for an image or a video. With `embed`, that is a mapping with `bytes` or `path`."""
     if isinstance(media, Image.Image):
-        media.save(file := io.BytesIO(), "PNG")
+        file = io.BytesIO()
+        media.save(file, "PNG")
         media = file.getvalue()
     if isinstance(media, bytes):
         if embed:
             return {"bytes": media}
-        suffix = next((suffix for start, suffix in _SIGNATURES.items() if start in media[:8]), "")
-        target = destination.with_name(f"{destination.stem}_media") / (hashlib.sha256(media).hexdigest()[:24] + suffix)
-        target.parent.mkdir(exist_ok=True)
-        target.write_bytes(media)
-        media = target
+        media = _save_beside(media, destination)
     folder, name = os.path.split(media)
-    relative = _route(os.path.abspath(folder), destination) + name
+    relative = _relative_folder(os.path.abspath(folder), destination) + name
     return {"path": relative} if embed else relative
 
 
+def _save_beside(content: bytes, destination: Path) -> Path:
+    """Writes media to a folder beside `destination`. It is named by its content, so that copies are stored once."""
+    folder = destination.with_name(f"{destination.stem}_media")
+    folder.mkdir(exist_ok=True)
+    path = folder / (hashlib.sha256(content).hexdigest()[:24] + _suffix_of(content))
+    path.write_bytes(content)
+    return path
+
+
+def _suffix_of(content: bytes) -> str:
+    for signature, suffix in _SUFFIX_OF_SIGNATURE.items():
+        if signature in content[:8]:
+            return suffix
+    return ""
+
+
 @lru_cache(maxsize=1024)
-def _route(folder: str, destination: Path) -> str:
-    route = Path(os.path.relpath(folder, destination.parent)).as_posix()
-    return "" if route == "." else f"{route}/"
+def _relative_folder(folder: str, destination: Path) -> str:
+    """Returns what goes before the name of a file in `folder`, in a row of `destination`."""
+    relative = Path(os.path.relpath(folder, destination.parent)).as_posix()
+    return "" if relative == "." else f"{relative}/"
 
 
 def _json(value: Any) -> str:
     text = json.dumps(value, ensure_ascii=False, default=str)
-    return text.encode(errors="backslashreplace").decode()  # a lone surrogate becomes its JSON escape
+    return text.encode(errors="backslashreplace").decode()  # A lone surrogate becomes its JSON escape.
 
 
-def _write_json(rows: Iterable[dict[str, Any]], path: Path, as_list: bool) -> None:
+def _write_json_lines(rows: Iterable[dict[str, Any]], path: Path) -> int:
+    count = 0
     with path.open("w", encoding="utf-8") as file:
-        if not as_list:
-            file.writelines(_json(row) + "\n" for row in rows)
-            return
+        for row in rows:
+            file.write(_json(row) + "\n")
+            count += 1
+    return count
+
+
+def _write_json_list(rows: Iterable[dict[str, Any]], path: Path) -> int:
+    count = 0
+    with path.open("w", encoding="utf-8") as file:
         file.write("[")
-        file.writelines(("," if number else "") + "\n" + _json(row) for number, row in enumerate(rows))
+        for row in rows:
+            if count > 0:
+                file.write(",")
+            file.write("\n" + _json(row))
+            count += 1
         file.write("\n]\n")
+    return count
 
 
-def _write_parquet(rows: Iterable[dict[str, Any]], path: Path) -> None:
-    """Columns whose type varies by row are JSON, which also tells a missing answer from a null one."""
+def _write_parquet(rows: Iterable[dict[str, Any]], path: Path) -> int:
+    """Writes columns whose type varies by row as JSON, which also tells a missing answer from a null one."""
     import pyarrow as pa
     import pyarrow.parquet
 
-    spool, names = Spool[dict[str, Any]](), dict[str, None]()
+    # The schema needs every column's name, so the rows wait in a spool until all have been seen.
+    spool = Spool[dict[str, Any]]()
+    columns: dict[str, None] = {}  # a set that keeps its order
     for row in rows:
         spool.append(row)
-        names |= dict.fromkeys(row)
-    media = pa.list_(pa.struct({"bytes": pa.binary(), "path": pa.string(), "start": pa.float64(), "end": pa.float64()}))
-    types = dict.fromkeys(["id", "task", "source", "question", "system", "completion"], pa.string())
-    types |= {"images": media, "videos": media}
-    schema, waiting = pa.schema({name: types.get(name, pa.json_()) for name in names}), iter(spool)
+        columns.update(dict.fromkeys(row))
+
+    media = pa.struct({"bytes": pa.binary(), "path": pa.string(), "start": pa.float64(), "end": pa.float64()})
+    fixed_types = dict.fromkeys(_TEXT_COLUMNS, pa.string())
+    fixed_types["images"] = pa.list_(media)
+    fixed_types["videos"] = pa.list_(media)
+    schema = pa.schema({name: fixed_types.get(name, pa.json_()) for name in columns})
+
+    def encoded(row: dict[str, Any]) -> dict[str, Any]:
+        return {name: value if name in fixed_types else _json(value) for name, value in row.items()}
+
+    waiting = iter(spool)
     with pyarrow.parquet.ParquetWriter(path, schema) as writer:
-        while batch := list(islice(waiting, 256)):
-            cells = [{name: value if name in types else _json(value) for name, value in row.items()} for row in batch]
-            writer.write_table(pa.Table.from_pylist(cells, schema))
+        for _ in range(0, len(spool), _PARQUET_BATCH_ROWS):
+            batch = [encoded(row) for row in islice(waiting, _PARQUET_BATCH_ROWS)]
+            writer.write_table(pa.Table.from_pylist(batch, schema))
+    return len(spool)

@@ -1,6 +1,7 @@
 """Files as people save them give the same rows as clean ones."""
 
 import json
+import warnings
 from pathlib import Path
 
 import pyarrow as pa
@@ -91,6 +92,48 @@ def test_lists_and_numbers_written_as_text():
 
 
 @pytest.mark.parametrize(
+    "choices", [["it's", "b"], ['say "hi"', "b"], ["both ' and \"", "a\\b"], ["caf\u00e9\xa0", "two\nlines"]], ids=ascii
+)
+def test_lists_as_pandas_writes_them(choices):
+    import pandas
+
+    verifier = {"thinking": True, "instruction": None}
+    pandas.DataFrame([{"question": "?", "choices": choices, "verifier": verifier}]).to_csv("a.csv", index=False)
+    (sample,) = samples("a.csv")
+    assert (sample.choices, sample.verifier) == (choices, verifier)
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "[A] or [B]",
+        "[a, b]",
+        "{[1]: 2}",
+        "{'a', 'b'}",
+        "['a'], ['b']",
+        "[1if 1else 2]",
+        "['\0']",
+        "[open('x', 'w')]",
+        "[" * 5000,
+        "[" + "-" * 10**5 + "1]",
+        "[" + "1+" * 10**4 + "1]",
+        "[" + "9" * 400 + "+1j]",
+    ],
+    ids=lambda cell: ascii(cell[:16]),
+)
+def test_a_cell_that_only_looks_like_a_list_stays_text(cell):
+    assert Sample.from_row({"choices": cell}, Path()).choices == [cell]
+    assert not Path("x").exists()
+
+
+def test_pythons_warnings_about_a_cell_are_not_shown():
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        sample = Sample.from_row({"images": r"['img\dog.png']", "choices": "[1if 1else 2]"}, Path())
+    assert sample.images == [Path("img/dog.png")] and caught == []
+
+
+@pytest.mark.parametrize(
     "field", [{}, {"images": None}, {"images": float("nan")}, {"images": ""}, {"images": []}], ids=str
 )
 def test_an_empty_image_field_means_text_only(field):
@@ -104,6 +147,8 @@ def test_an_empty_image_field_means_text_only(field):
         ("a.csv", "question,answer\nOne, two,3\n", "line 2: 3 cells for 2 columns"),
         ("a.csv", 'question,answer\na,b\n"open,3\n', "line 3: not valid CSV"),
         ("a.csv", "question,answer,Answer\na,b,c\n", "two columns are called 'answer'"),
+        ("a.csv", "question,choices\n?,['a' 'b']\n", "line 2: \"['a' 'b']\" has no commas between its items"),
+        ("a.csv", "question,choices\n?,\"['a'\n 'b']\"\n", "has no commas between its items"),
         ("a.csv", "x,y\n1,2\n", "no header line"),
         ("a.csv", "question\nCaf\u00e9".encode("cp1252"), "line 2: this is not UTF-8"),
         ("a.jsonl", '{"question": "Caf\u00e9"}'.encode("cp1252"), "line 1: this is not UTF-8"),

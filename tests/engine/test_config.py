@@ -1,11 +1,19 @@
+import copy
+import json
 from pathlib import Path
 
 import pytest
 import yaml
 
-from helpers import make_config, settings
-from mmrl import UserError, register_recipe
+from helpers import make_config, run_cli, settings, write_rows
+from mmrl import Config, UserError, register_recipe
+from mmrl.config import loading, migration, stages
+from mmrl.config.algorithm import PRESETS, AlgorithmConfig, RefillConfig
 from mmrl.config.loading import load_config, shipped_configs
+from mmrl.config.migration import migrate
+from mmrl.core.registry import RECIPES, TASKS
+
+FORMAT_1 = Path(__file__).parent.parent / "released/format-1"
 
 
 @pytest.mark.parametrize(
@@ -34,7 +42,7 @@ from mmrl.config.loading import load_config, shipped_configs
         ("plugins=[absent.py]", "there is no file"),
     ],
 )
-def test_mistakes_name_the_key_and_the_mend(override, message):
+def test_mistakes_name_the_key_and_the_fix(override, message):
     with pytest.raises(UserError) as caught:
         make_config(override)
     assert message in str(caught.value)
@@ -98,3 +106,184 @@ def test_broken_yaml(text, message):
 @pytest.mark.parametrize("name", shipped_configs())
 def test_shipped_configs_load_by_name(name):
     assert load_config(name).output == Path.cwd() / "runs" / name
+
+
+def stored_config(*overrides):
+    """Returns what a run writes to its config.yaml."""
+    return make_config(*overrides).model_dump(mode="json")
+
+
+def released_config():
+    return yaml.safe_load((FORMAT_1 / "config.yaml").read_text())
+
+
+def algorithm_of(values, *overrides):
+    Path("config.yaml").write_text(yaml.safe_dump(values))
+    return load_config("config.yaml", overrides).algorithm.model_dump()
+
+
+def preset(name, **own_settings):
+    return AlgorithmConfig(name=name, **own_settings).model_dump()
+
+
+@pytest.mark.parametrize("name", PRESETS)
+def test_a_stored_config_keeps_its_meaning_and_gives_way_to_another_preset(name):
+    stored = stored_config(f"algorithm.name={name}", "algorithm.kl_coef=0.1")
+    assert migrate(stored)["algorithm"] == {"name": name, "kl_coef": 0.1}
+    assert algorithm_of(stored) == preset(name, kl_coef=0.1)
+    assert algorithm_of(stored, "algorithm.name=dapo") == preset("dapo", kl_coef=0.1)
+
+
+@pytest.mark.parametrize("make_stored", [stored_config, released_config])
+def test_a_stored_config_that_lacks_a_key_gives_way_to_another_preset(make_stored):
+    stored = make_stored()
+    del stored["algorithm"]["thought_dropout"]
+    assert algorithm_of(stored, "algorithm.name=dapo") == preset("dapo")
+
+
+@pytest.mark.parametrize("refill", [{"rounds": 3, "min_accuracy": 0}, {}, True], ids=str)
+def test_a_stored_part_is_compared_by_meaning(refill):
+    stored = stored_config("algorithm.name=dapo")
+    stored["algorithm"] |= {"refill": refill, "replay": False}
+    assert migrate(stored)["algorithm"] == {"name": "dapo"}
+    assert algorithm_of(stored, "algorithm.name=grpo") == preset("grpo")
+
+
+def test_a_stored_part_that_the_user_changed_is_kept():
+    stored = stored_config("algorithm={name: dapo, refill: {rounds: 5}, overlong: false}")
+    assert algorithm_of(stored) == preset("dapo", refill={"rounds": 5}, overlong=False)
+    assert algorithm_of(stored, "algorithm.name=gspo") == preset("gspo", refill={"rounds": 5})
+
+
+def add_new_keys(monkeypatch):
+    """Makes the config that of a later release, with new keys in `algorithm` and `refill` that dapo sets."""
+
+    class NewRefill(RefillConfig):
+        patience: int = 7
+
+    class NewAlgorithm(AlgorithmConfig):
+        novelty: float = 0.0
+        refill: NewRefill | None = None
+
+    class NewConfig(Config):
+        algorithm: NewAlgorithm = NewAlgorithm()
+
+    monkeypatch.setitem(PRESETS, "dapo", PRESETS["dapo"] | {"refill": NewRefill(), "novelty": 0.5})
+    monkeypatch.setattr(migration, "AlgorithmConfig", NewAlgorithm)
+    monkeypatch.setattr(loading, "Config", NewConfig)
+    monkeypatch.setattr(stages, "Config", NewConfig)
+
+
+def test_configs_stored_before_a_key_was_added_give_way_to_another_preset(monkeypatch):
+    old_dapo = stored_config("algorithm.name=dapo")
+    add_new_keys(monkeypatch)
+    as_dapo = algorithm_of(released_config(), "algorithm.name=dapo")
+    assert (as_dapo["clip_high"], as_dapo["novelty"], as_dapo["refill"]["patience"]) == (0.28, 0.5, 7)
+    assert algorithm_of(old_dapo, "algorithm.name=grpo") == preset("grpo") | {"novelty": 0.0}
+
+
+def test_configs_stored_after_a_key_was_added_keep_only_the_users_values(monkeypatch):
+    add_new_keys(monkeypatch)
+    section = stored_config("algorithm.name=dapo")["algorithm"]
+    assert migrate({"algorithm": section}) == {"algorithm": {"name": "dapo"}}
+    own_settings = {"name": "dapo", "novelty": 0.1, "refill": section["refill"] | {"patience": 1}}
+    assert migrate({"algorithm": section | own_settings}) == {"algorithm": own_settings}
+
+
+def test_a_checkpoints_sections_are_migrated_and_not_changed_in_place():
+    stored = json.loads((FORMAT_1 / "checkpoints/step-000003/state.json").read_text())["config"]
+    sections = {key: stored[key] for key in ("model", "rollout", "algorithm", "train", "stages", "data")}
+    before = copy.deepcopy(sections)
+    assert migrate(sections) == before | {"algorithm": {"name": "grpo"}}
+    assert sections == before
+
+
+def test_a_setting_written_by_hand_outlasts_a_change_of_preset():
+    by_hand = settings() | {"algorithm": {"clip_high": 0.2}}
+    for config in by_hand, load_config(by_hand):
+        assert load_config(config, ["algorithm.name=dapo"]).algorithm.clip_high == 0.2
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"name": "dappo"}, "algorithm.name: should be"),
+        ({"name": ["dapo"]}, "algorithm.name: should be"),
+        ({"refill": {"ronuds": 3}}, "did you mean 'rounds'?"),
+        ({"kl_cof": 0.0}, "did you mean 'kl_coef'?"),
+    ],
+)
+def test_a_mistake_in_a_stored_config_is_still_reported(change, message):
+    stored = stored_config("algorithm.name=dapo")
+    stored["algorithm"] |= change
+    with pytest.raises(UserError) as caught:
+        algorithm_of(stored)
+    assert message in str(caught.value)
+
+
+def test_a_config_from_a_newer_release_asks_for_an_upgrade():
+    with pytest.raises(UserError, match=r"config\.yaml: version: .* format 2, .* upgrade mmrl"):
+        algorithm_of(released_config() | {"version": 2})
+    rows = write_rows("rows.jsonl", [{"task": "vqa", "answer": "a", "completion": "a"}])
+    result = run_cli("score", rows, "--config", "config.yaml")
+    assert result.code == 2 and "upgrade mmrl" in result.err
+
+
+PLUGIN = """
+from pathlib import Path
+import mmrl
+
+with open("runs.txt", "a") as runs:
+    runs.write("LETTER")
+
+@mmrl.register_task("lettered")
+class Lettered(mmrl.Task):
+    letter = "LETTER"
+
+    def verify(self, answer, sample, context):
+        return 0.0
+
+@mmrl.register_recipe("lettered")
+def lettered():
+    return "LETTER"
+
+assert not Path("broken").exists()
+"""
+
+
+def load_with_plugin(file, letter=None):
+    """Loads a config of two stages, and returns the letters of the task and the recipe that are then registered."""
+    if letter:
+        Path(file).write_text(PLUGIN.replace("LETTER", letter))
+    config = make_config(f"plugins=[{file}]", "stages=[{name: one}, {name: two}]")
+    load_config(config)  # as the Trainer does
+    return TASKS.get("lettered").letter + RECIPES.get("lettered")()
+
+
+@pytest.fixture
+def own_registries(monkeypatch):
+    for registry in TASKS, RECIPES:
+        monkeypatch.setattr(registry, "loaded", dict(registry.loaded))
+
+
+def test_a_plugin_file_runs_once_and_again_when_it_is_edited(own_registries):
+    assert load_with_plugin("p.py", "a") == "aa"
+    assert load_with_plugin("p.py", "a") == "aa"
+    assert load_with_plugin("p.py", "b") == "bb"
+    assert Path("runs.txt").read_text() == "ab"
+
+
+def test_a_plugin_file_takes_back_its_names_without_running_again(own_registries):
+    assert load_with_plugin("a.py", "a") == "aa"
+    assert load_with_plugin("b.py", "b") == "bb"
+    assert load_with_plugin("a.py") == "aa"
+    assert Path("runs.txt").read_text() == "ab"
+
+
+def test_a_plugin_file_that_failed_runs_again(own_registries):
+    Path("broken").touch()
+    with pytest.raises(UserError, match=r"p\.py, line 19: AssertionError"):
+        load_with_plugin("p.py", "a")
+    Path("broken").unlink()
+    assert load_with_plugin("p.py") == "aa"
+    assert Path("runs.txt").read_text() == "aa"
