@@ -1,4 +1,4 @@
-"""The processes of a run, and the small messages between them. Each method must be called by all of them."""
+"""Connects the processes of a run, and carries small Python objects between them."""
 
 import os
 import sys
@@ -20,128 +20,169 @@ _Item = TypeVar("_Item")
 
 
 class SyncedError(UserError):
-    """Raised on every rank at the same point."""
+    """A UserError that every rank raises at the same point, so that they can still save a checkpoint together."""
 
 
 @dataclass(frozen=True)
 class Cluster:
-    """Objects travel pickled, over gloo, between the processes of one job only. Alone, nothing travels."""
+    """The ranks of one job, as one of them sees it. Every rank must call each method, in the same order.
+
+    Objects are pickled and sent over gloo. `Cluster()` is a single process, which sends nothing.
+    """
 
     rank: int = 0
     size: int = 1
-    group: Any = None
+    group: Any = None  # torch's process group
 
     @property
     def is_main(self) -> bool:
-        """Whether this is the process that writes the logs."""
+        """Says whether this is rank 0, which writes the logs."""
         return self.rank == 0
 
-    def all_gather(self, own: _Item) -> list[_Item]:
-        """Every rank's item, on every rank."""
-        items = [own] * self.size
+    def all_gather(self, item: _Item) -> list[_Item]:
+        """Returns every rank's item, in the order of the ranks."""
+        items = [item] * self.size
         if self.size > 1:
-            dist.all_gather_object(items, own, self.group)
+            dist.all_gather_object(items, item, self.group)
         return items
 
-    def merge(self, own: Mapping[int, _Item]) -> dict[int, _Item]:
-        """Every rank's entries, in the order of their keys."""
-        merged = {key: item for part in self.all_gather(own) for key, item in part.items()}
-        return {key: own.get(key, merged[key]) for key in sorted(merged)}
+    def merge(self, entries: Mapping[int, _Item]) -> dict[int, _Item]:
+        """Returns every rank's entries in one dict, sorted by key."""
+        merged: dict[int, _Item] = {}
+        for rank_entries in self.all_gather(entries):
+            merged.update(rank_entries)
+        merged.update(entries)  # this rank keeps its own objects, not their pickled copies
+        return {key: merged[key] for key in sorted(merged)}
 
-    def gather(self, own: _Item) -> list[_Item]:
-        """Every rank's item on the leader, and none elsewhere."""
-        items = [own] * self.size if self.is_main else []
+    def gather(self, item: _Item) -> list[_Item]:
+        """Returns every rank's item on the main rank, and an empty list on the others."""
+        items = [item] * self.size if self.is_main else []
         if self.size > 1:
-            dist.gather_object(own, items or None, group=self.group, group_dst=0)
+            dist.gather_object(item, items if self.is_main else None, group=self.group, group_dst=0)
         return items
 
-    def broadcast(self, leaders: _Item) -> _Item:
-        """The leader's item, on every rank."""
-        box = [leaders]
+    def broadcast(self, item: _Item) -> _Item:
+        """Returns the main rank's item on every rank."""
+        objects = [item]
         if self.size > 1:
-            dist.broadcast_object_list(box, group=self.group, group_src=0)
-        return box[0]
+            dist.broadcast_object_list(objects, group=self.group, group_src=0)
+        return objects[0]
 
     def send(self, item: _Item | None, source: int, destination: int) -> _Item | None:
-        """The source's item on the destination, and None elsewhere."""
-        box = [item]
+        """Returns the source rank's item on the destination rank, and None on the others."""
+        objects = [item]
         if self.rank == source:
-            dist.send_object_list(box, group=self.group, group_dst=destination)
+            dist.send_object_list(objects, group=self.group, group_dst=destination)
         if self.rank != destination:
             return None
-        dist.recv_object_list(box, group=self.group, group_src=source)
-        return box[0]
+        dist.recv_object_list(objects, group=self.group, group_src=source)
+        return objects[0]
 
     @contextmanager
     def sync_errors(self) -> Iterator[None]:
-        """Raises one rank's UserError on all of them, so that they can save together. The body sends no messages."""
+        """Turns a UserError on any rank into a SyncedError on all of them.
+
+        The body must not call a collective, since a rank that has failed would never join it.
+        """
         try:
             yield
         except UserError as error:
             if self.size == 1:
                 raise
-            raise SyncedError(next(filter(None, self.all_gather(str(error))))) from error
-        if first := next(filter(None, self.all_gather("")), ""):
-            raise SyncedError(first)
+            raise SyncedError(self._first_message(str(error))) from error
+        message = self._first_message("")
+        if message:
+            raise SyncedError(message)
 
     def split(self, size: int) -> "Cluster":
-        """This rank's team of `size` neighbours."""
+        """Divides the ranks into clusters of `size` consecutive ranks, and returns the one that this rank is in."""
         if size == 1:
             return Cluster()
-        return Cluster(self.rank % size, size, dist.new_subgroups(size, backend="gloo")[0])
+        group, _all_groups = dist.new_subgroups(size, backend="gloo")
+        return Cluster(self.rank % size, size, group)
+
+    def _first_message(self, message: str) -> str:
+        """Returns the message of the lowest rank that has one, or "" if none has."""
+        for rank_message in self.all_gather(message):
+            if rank_message:
+                return rank_message
+        return ""
 
 
-_joined: tuple[Cluster, Watchdog] | None = None
+# A process joins its job once, however many trainers it makes.
+_cluster: Cluster | None = None
+_watchdog: Watchdog | None = None
 
 
 def join(timeout: float) -> Cluster:
-    """Meets the other processes, if mmrl, torchrun or Slurm started any."""
-    global _joined
+    """Connects to the other processes, if mmrl, torchrun or Slurm started any, and returns the job's cluster.
+
+    `timeout` is the number of seconds for which a rank waits for the others in a collective.
+    """
+    global _cluster, _watchdog
     place = placement()
     if place.size == 1:
         return Cluster()
-    if _joined is None:
-        if torch.cuda.is_available():
-            if torch.cuda.device_count() == 1:  # Slurm may show each task only its own GPU
-                os.environ["LOCAL_RANK"] = "0"  # which DeepSpeed and vLLM take for the device's number
-            torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-        patience = timedelta(seconds=timeout)
-        store: dist.Store
-        if path := os.environ.get(STORE_FILE):
-            store = dist.FileStore(path, -1)
-        else:
-            store, _, _ = next(dist.rendezvous("env://", timeout=patience))
-        # torchrun keeps its store when it starts a failed job again.
-        store = dist.PrefixStore(f"mmrl-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
-        store.set_timeout(patience)
-        watchdog = Watchdog(store.clone(), place)
-        sys.excepthook = lambda _kind, error, _trace: watchdog.abort(error)
-        console.mute_unless_main(place.rank)
-        if not dist.is_initialized():
-            dist.init_process_group(_backend(), store=store, rank=place.rank, world_size=place.size, timeout=patience)
-        _joined = Cluster(place.rank, place.size, dist.new_group(backend="gloo", timeout=patience)), watchdog
-        watchdog.start()
-    return _joined[0]
+    if _cluster is not None:
+        return _cluster
+
+    _select_gpu()
+    time_limit = timedelta(seconds=timeout)
+    store = _open_store(time_limit)
+    watchdog = Watchdog(store.clone(), place)
+    sys.excepthook = lambda _type, error, _traceback: watchdog.abort(error)
+    console.mute_unless_main(place.rank)
+    if not dist.is_initialized():
+        dist.init_process_group(_backend(), store=store, rank=place.rank, world_size=place.size, timeout=time_limit)
+    _cluster = Cluster(place.rank, place.size, dist.new_group(backend="gloo", timeout=time_limit))
+    _watchdog = watchdog
+    watchdog.start()
+    return _cluster
 
 
 @contextmanager
 def failing_together() -> Iterator[None]:
-    """Among several processes, an error ends them all, and only the first is shown."""
+    """Makes an error on one rank end all ranks, and shows only the first error. A single process raises as usual."""
     try:
         yield
     except (Exception, KeyboardInterrupt) as error:
-        if _joined:
-            _joined[1].abort(error)
+        if _watchdog is not None:
+            _watchdog.abort(error)
         raise
 
 
 def require_process_group(loopback: bool = True) -> None:
-    """DeepSpeed and vLLM need one even in a single process."""
-    if not dist.is_initialized():
-        if loopback:
-            keep_to_loopback(os.environ)
-        os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
-        dist.init_process_group(_backend(), store=dist.HashStore(), rank=0, world_size=1)
+    """Makes torch's default process group if there is none. DeepSpeed and vLLM need one even in a single process."""
+    if dist.is_initialized():
+        return
+    if loopback:
+        keep_to_loopback(os.environ)
+    os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
+    dist.init_process_group(_backend(), store=dist.HashStore(), rank=0, world_size=1)
+
+
+def _select_gpu() -> None:
+    if not torch.cuda.is_available():
+        return
+    # Slurm may show each task only its own GPU, and DeepSpeed and vLLM take LOCAL_RANK for the device's number.
+    if torch.cuda.device_count() == 1:
+        os.environ["LOCAL_RANK"] = "0"
+    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+
+
+def _open_store(timeout: timedelta) -> dist.Store:
+    """Returns the key-value store that the ranks share: a file under mmrl's launcher, and otherwise torch's server."""
+    store: dist.Store
+    path = os.environ.get(STORE_FILE)
+    if path:
+        store = dist.FileStore(path, -1)
+    else:
+        store, _rank, _size = next(dist.rendezvous("env://", timeout=timeout))
+    # torchrun keeps its store when it restarts a failed job, so each attempt needs keys of its own.
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    store = dist.PrefixStore(f"mmrl-{attempt}", store)
+    store.set_timeout(timeout)
+    return store
 
 
 def _backend() -> str:

@@ -1,4 +1,4 @@
-"""What a launcher tells each process through its environment."""
+"""Reads what a launcher (mmrl's own, torchrun or Slurm's srun) tells each process through its environment."""
 
 import os
 import sys
@@ -7,38 +7,59 @@ from dataclasses import dataclass
 
 from mmrl.core.errors import UserError
 
-STORE_FILE = "MMRL_STORE_FILE"  # where the processes that mmrl starts meet, so that no port is opened for it
+# mmrl's launcher sets these two variables for the ranks that it starts.
+STORE_FILE = "MMRL_STORE_FILE"  # the file through which they find each other, so that no port is opened for it
 LAUNCHER = "MMRL_LAUNCHER_PID"
-_SLURM = {"RANK": "SLURM_PROCID", "LOCAL_RANK": "SLURM_LOCALID", "WORLD_SIZE": "SLURM_STEP_NUM_TASKS"}
 
 
 @dataclass(frozen=True)
 class Placement:
+    """A process's place in its job."""
+
     rank: int
-    local_rank: int
+    local_rank: int  # among the processes of this machine
     size: int
 
 
 def is_launched() -> bool:
-    return {"RANK", "WORLD_SIZE"} <= os.environ.keys() or int(os.environ.get(_SLURM["WORLD_SIZE"], 1)) > 1
+    """Says whether a launcher started this process as a rank of a job."""
+    return _are_set("RANK", "WORLD_SIZE") or int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1
 
 
 def placement() -> Placement:
+    """Returns this process's place. Under srun it also sets torch's variables, which DeepSpeed and vLLM read."""
     if not is_launched():
-        return Placement(0, 0, 1)
-    if not {"RANK", "WORLD_SIZE"} <= os.environ.keys():
-        if not {"MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
-            raise UserError(
-                "srun started several tasks, which need to find each other: export MASTER_ADDR (the first node's "
-                "name) and MASTER_PORT (a free port, such as 29500)"
-            )
-        os.environ.update({ours: os.environ[slurms] for ours, slurms in _SLURM.items()})
+        return Placement(rank=0, local_rank=0, size=1)
+    if not _are_set("RANK", "WORLD_SIZE"):
+        _copy_slurm_variables()
     os.environ.setdefault("LOCAL_RANK", "0")
-    return Placement(*(int(os.environ[name]) for name in _SLURM))
+    return Placement(
+        rank=int(os.environ["RANK"]),
+        local_rank=int(os.environ["LOCAL_RANK"]),
+        size=int(os.environ["WORLD_SIZE"]),
+    )
 
 
 def keep_to_loopback(environment: MutableMapping[str, str]) -> None:
-    """Unless the user has named interfaces."""
-    for library in "GLOO", "NCCL":
-        environment.setdefault(f"{library}_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    """Makes gloo, NCCL and vLLM listen on loopback only, unless the user has chosen their interfaces."""
+    interface = "lo0" if sys.platform == "darwin" else "lo"
+    environment.setdefault("GLOO_SOCKET_IFNAME", interface)
+    environment.setdefault("NCCL_SOCKET_IFNAME", interface)
     environment.setdefault("VLLM_HOST_IP", "127.0.0.1")
+
+
+def _copy_slurm_variables() -> None:
+    if not _are_set("MASTER_ADDR", "MASTER_PORT"):
+        raise UserError(
+            "srun started several tasks, which need to find each other: export MASTER_ADDR (the first node's "
+            "name) and MASTER_PORT (a free port, such as 29500)"
+        )
+    os.environ.update(
+        RANK=os.environ["SLURM_PROCID"],
+        LOCAL_RANK=os.environ["SLURM_LOCALID"],
+        WORLD_SIZE=os.environ["SLURM_STEP_NUM_TASKS"],
+    )
+
+
+def _are_set(*names: str) -> bool:
+    return all(name in os.environ for name in names)

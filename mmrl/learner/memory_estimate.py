@@ -1,6 +1,7 @@
 """Estimates a run's memory on each GPU, from the model's shape alone."""
 
 import copy
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,69 +16,129 @@ from mmrl.models.family import Family
 from mmrl.models.trainable import choose_trainable
 
 _LOSS_CHUNK_TOKENS = 2048
+_FP32_BYTES = 4
+_BF16_BYTES = 2
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """In bytes. The rollout's memory is free again when training starts, but for a small KV cache."""
+    """The bytes that each GPU needs, by purpose."""
 
     weights: float
     optimizer: float  # with gradients and fp32 masters
-    training_pass: float
+    training_pass: float  # with the small KV cache that the built-in rollout keeps between steps
     rollout: float
 
     @property
     def peak(self) -> float:
+        """Returns the most bytes in use at once. The rollout's memory is free again when training starts."""
         return self.weights + self.optimizer + max(self.training_pass, self.rollout)
+
+
+@dataclass(frozen=True)
+class _ParameterCounts:
+    """A model's numbers of parameters."""
+
+    total: int
+    trained: int
+    shardable: int  # all but those of a frozen vision encoder
 
 
 def estimate_memory(
     config: Config, family: Family, gpus: int, stage: int, prompt_tokens: int, backend: str
 ) -> Estimate:
-    width = 4 if config.model.dtype == "float32" else 2
-    with torch.device("meta"):
+    """Returns the estimate for this ZeRO stage and rollout backend, with prompts of `prompt_tokens` tokens."""
+    dtype_bytes = _FP32_BYTES if config.model.dtype == "float32" else _BF16_BYTES
+    counts = _count_parameters(config, family)
+    text_config = family.architecture.get_text_config()
+    training_pass = _training_pass_bytes(text_config, config, prompt_tokens, dtype_bytes)
+    if backend == "builtin":
+        kv_cache = _kv_cache_values(text_config, config, gpus, prompt_tokens) * dtype_bytes
+        training_pass += min(kv_cache, KEPT_CACHE_BYTES)
+        rollout = kv_cache
+        if stage == 3:  # the built-in rollout gathers the whole model
+            rollout += dtype_bytes * counts.shardable
+    elif backend == "vllm":
+        rollout = counts.total * dtype_bytes / config.rollout.vllm.tensor_parallel
+    else:  # a server has GPUs of its own
+        rollout = 0
+    return Estimate(
+        weights=dtype_bytes * _parameters_on_each_gpu(counts, config, gpus, stage),
+        optimizer=counts.trained * _optimizer_bytes_per_parameter(config, gpus, stage, dtype_bytes),
+        training_pass=training_pass,
+        rollout=rollout,
+    )
+
+
+def _count_parameters(config: Config, family: Family) -> _ParameterCounts:
+    with torch.device("meta"):  # allocates nothing
         model = transformers.AutoModelForImageTextToText.from_config(copy.deepcopy(family.architecture))
         decoder = family.language_model(model)
         choose_trainable(model, decoder, config.model, seed=0)
-    total = sum(each.numel() for each in model.parameters())
-    trained = sum(each.numel() for each in model.parameters() if each.requires_grad)
-    language = sum(each.numel() for each in {*decoder.parameters(), *model.get_output_embeddings().parameters()})
-    whole = 0 if config.model.train_vision else total - language  # a frozen tower is never sharded
-    reference = trained if config.algorithm.kl_coef and not config.model.lora else 0
-    weights = width * (whole + (total - whole + reference) / (gpus if stage == 3 else 1))
-    state = 0 if config.distributed.offload_optimizer else (12 if width == 2 or stage else 8) / (gpus if stage else 1)
-    gradient = 4 / gpus * (not config.distributed.offload_optimizer) if stage >= 2 else 4
-    text = family.architecture.get_text_config()
-    cache = _cache(text, config, gpus, prompt_tokens) * width
-    training_pass = _training_pass(text, config, prompt_tokens, width)
-    if backend == "builtin":
-        training_pass += min(cache, KEPT_CACHE_BYTES)
-    rollout = {
-        "builtin": cache + width * (total - whole) * (stage == 3),
-        "vllm": total * width / config.rollout.vllm.tensor_parallel,
-        "server": 0,
-    }[backend]
-    return Estimate(weights, trained * (state + gradient), training_pass, rollout)
+    total = sum(weight.numel() for weight in model.parameters())
+    trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
+    if config.model.train_vision:
+        return _ParameterCounts(total, trained, shardable=total)
+    language_weights = {*decoder.parameters(), *model.get_output_embeddings().parameters()}  # tied ones count once
+    return _ParameterCounts(total, trained, shardable=sum(weight.numel() for weight in language_weights))
 
 
-def _training_pass(text: Any, config: Config, prompt_tokens: int, width: int) -> float:
-    hidden, vocabulary = text.hidden_size, text.vocab_size
+def _parameters_on_each_gpu(counts: _ParameterCounts, config: Config, gpus: int, stage: int) -> float:
+    """Counts the policy's parameters that one GPU holds, and those of a KL reference."""
+    never_sharded = counts.total - counts.shardable
+    shardable: float = counts.shardable
+    if config.algorithm.kl_coef and not config.model.lora:  # with LoRA, the reference is the model without its adapter
+        shardable += counts.trained
+    if stage == 3:
+        shardable /= gpus
+    return never_sharded + shardable
+
+
+def _optimizer_bytes_per_parameter(config: Config, gpus: int, stage: int, dtype_bytes: int) -> float:
+    """Returns the bytes on one GPU for a trained parameter's gradient, two moments and master copy."""
+    state: float = 2 * _FP32_BYTES
+    if dtype_bytes != _FP32_BYTES or stage >= 1:  # without ZeRO, an fp32 weight is its own master
+        state += _FP32_BYTES
+    gradient: float = _FP32_BYTES
+    if stage >= 1:
+        state /= gpus
+    if stage >= 2:
+        gradient /= gpus
+    if config.distributed.offload_optimizer:
+        state = 0
+        if stage >= 2:
+            gradient = 0
+    return state + gradient
+
+
+def _training_pass_bytes(text_config: Any, config: Config, prompt_tokens: int, dtype_bytes: int) -> float:
+    """Returns the bytes of one micro-batch's activations, and of the loss's buffers."""
+    hidden_size = text_config.hidden_size
+    layers = text_config.num_hidden_layers
     tokens = max(config.train.micro_batch_tokens, prompt_tokens + config.rollout.max_new_tokens)
     # What a layer keeps for the backward pass: each norm's input and output, the queries, the attention's output, and
     # the MLP's gate, up and product. The keys and values, with a prompt's copied for each completion, count as two.
-    layer = tokens * width * (8 * hidden + 3 * text.intermediate_size)
-    layers = text.num_hidden_layers
-    kept = layers * tokens * hidden * width + layer if config.train.gradient_checkpointing else layers * layer
-    logits = min(tokens, _LOSS_CHUNK_TOKENS) * vocabulary * (4 + width)
-    return float(kept + logits + (0 if config.model.lora else vocabulary * hidden * (4 + width)))
+    one_layer = tokens * dtype_bytes * (8 * hidden_size + 3 * text_config.intermediate_size)
+    if config.train.gradient_checkpointing:
+        layer_inputs = layers * tokens * hidden_size * dtype_bytes
+        activations = layer_inputs + one_layer
+    else:
+        activations = layers * one_layer
+
+    # The logits and the LM head's gradient each exist in fp32 and in the model's dtype.
+    both_dtypes_bytes = _FP32_BYTES + dtype_bytes
+    logits = min(tokens, _LOSS_CHUNK_TOKENS) * text_config.vocab_size * both_dtypes_bytes
+    head_gradient = 0 if config.model.lora else text_config.vocab_size * hidden_size * both_dtypes_bytes
+    return float(activations + logits + head_gradient)
 
 
-def _cache(text: Any, config: Config, gpus: int, prompt_tokens: int) -> float:
-    """Counts the values in the KV cache if every completion runs to its limit."""
-    group_size = config.rollout.group_size
-    own_prompts = -(-config.train.prompts_per_step // gpus)
-    prompts = min(own_prompts, most_prompts(config.rollout.batch_size, group_size))
-    rows = min(own_prompts * group_size, max(config.rollout.batch_size, group_size))
-    shape = attention_shape(text)
-    per_token = 2 * text.num_hidden_layers * shape.key_heads * shape.head_size
-    return float(per_token * (prompts * prompt_tokens + rows * config.rollout.max_new_tokens))
+def _kv_cache_values(text_config: Any, config: Config, gpus: int, prompt_tokens: int) -> float:
+    """Counts the values in the built-in rollout's KV cache if every completion runs to its limit."""
+    rollout = config.rollout
+    prompts_per_gpu = math.ceil(config.train.prompts_per_step / gpus)
+    prompts = min(prompts_per_gpu, most_prompts(rollout.batch_size, rollout.group_size))
+    completions = min(prompts_per_gpu * rollout.group_size, max(rollout.batch_size, rollout.group_size))
+    tokens = prompts * prompt_tokens + completions * rollout.max_new_tokens
+    shape = attention_shape(text_config)
+    values_per_token = 2 * text_config.num_hidden_layers * shape.key_heads * shape.head_size  # keys and values
+    return float(values_per_token * tokens)

@@ -1,4 +1,4 @@
-"""AdamW on fp32 master weights."""
+"""Runs AdamW on fp32 master weights."""
 
 import math
 from abc import ABC, abstractmethod
@@ -13,68 +13,98 @@ from torch import Tensor, nn
 from mmrl.config.schema import TrainConfig
 from mmrl.distributed.cluster import Cluster
 
-MOMENTS = "exp_avg", "exp_avg_sq"
+MOMENTS = ("exp_avg", "exp_avg_sq")
+_ALL_REDUCE_ELEMENTS = 1 << 28  # 1 GiB of fp32 in each call
 
 
 class Optimizer(ABC):
-    """A bf16 weight cannot hold an update of 1e-6, so gradients are summed and steps are taken on an fp32 copy."""
+    """AdamW with its learning-rate schedule, gradient clipping and checkpoint tensors.
+
+    A bf16 weight cannot hold an update of 1e-6, so gradients are summed and steps are taken on an fp32 master copy.
+    """
 
     _config: TrainConfig
     _adam: torch.optim.AdamW
 
     def restart(self, config: TrainConfig) -> None:
-        """Forgets its moments, which another loss's gradients would not fit."""
+        """Takes a new stage's settings and zeroes AdamW's state, which would not fit another loss's gradients."""
         self._config = config
         for state in self._adam.state.values():
             for value in state.values():
                 value.zero_()
 
     def learning_rate(self, step: int) -> float:
-        """For a step counted from 1."""
-        config, peak = self._config, self._config.learning_rate or 0.0
+        """Returns the learning rate of a step, counted from 1: a linear warm-up, and then `train.schedule`."""
+        config = self._config
+        peak = config.learning_rate or 0.0
         if step <= config.warmup_steps:
             return peak * step / config.warmup_steps
-        done = min(1.0, (step - 1 - config.warmup_steps) / max(1, config.steps - config.warmup_steps))
-        return (
-            peak * {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[config.schedule]
-        )
+        decay_steps = max(1, config.steps - config.warmup_steps)
+        progress = min(1.0, (step - 1 - config.warmup_steps) / decay_steps)
+        factors = {
+            "constant": 1.0,
+            "linear": 1 - progress,
+            "cosine": (1 + math.cos(math.pi * progress)) / 2,
+        }
+        return peak * factors[config.schedule]
 
     def step(self, step: int) -> float:
-        """Returns the norm of the ranks' summed gradient, before clipping. If that is not finite, nothing changes."""
+        """Runs `update` at this step's learning rate, and returns the gradient's norm."""
         return self.update(self.learning_rate(step))
 
     @abstractmethod
-    def zero_gradients(self) -> None: ...
+    def zero_gradients(self) -> None:
+        """Clears the accumulated gradient."""
 
     @abstractmethod
-    def update(self, learning_rate: float) -> float: ...
+    def update(self, learning_rate: float) -> float:
+        """Applies the sum of the ranks' gradients, and returns its norm before clipping.
+
+        If the norm is not finite, nothing changes.
+        """
 
     @abstractmethod
     def tensors(self) -> Iterator[tuple[str, str, Tensor]]:
-        """A checkpoint's whole tensors, each with its part and its name. All ranks must go through them together."""
+        """Yields `(part, name, tensor)` for a checkpoint, where `part` is "weights" or "optimizer".
+
+        The tensors are whole, not sharded, so all ranks must iterate together.
+        """
 
     @abstractmethod
     def load(self, weights: Mapping[str, Tensor], state: Mapping[str, Tensor], idle_pass: Callable[[], Any]) -> None:
-        """The model already has these weights, in its own precision. `idle_pass` gives a gradient of zero."""
+        """Restores the master weights, and AdamW's state unless `state` is empty.
+
+        The model must already hold `weights`, in its own precision. `idle_pass` runs a forward and a backward pass
+        whose gradient is zero.
+        """
 
     def _make_adam(self, weights: Iterable[Tensor]) -> torch.optim.AdamW:
         return torch.optim.AdamW(weights, weight_decay=self._config.weight_decay, fused=True)
 
 
 class ReplicatedOptimizer(Optimizer):
-    """Every rank holds all of it. Ranks meet only at the step, so each may run any number of micro-batches."""
+    """Plain data parallelism: every rank holds all master weights and moments.
+
+    The ranks communicate only in `update`, so each may run any number of micro-batches.
+    """
 
     def __init__(self, weights: Mapping[str, nn.Parameter], config: TrainConfig, cluster: Cluster) -> None:
-        self._weights, self._config, self._cluster = weights, config, cluster
-        # Never None: a step without signal is a step with a zero gradient, as it would be with nothing skipped.
+        self._weights = weights
+        self._config = config
+        self._cluster = cluster
+        # Each master's gradient is a view of one flat buffer, and is never None. So AdamW also steps when every group
+        # was skipped for having no advantage, just as it would if their zero gradient had been computed.
         sizes = [weight.numel() for weight in weights.values()]
-        self._gradient = next(iter(weights.values())).new_zeros(sum(sizes), dtype=torch.float32)
+        device = next(iter(weights.values())).device
+        self._gradient = torch.zeros(sum(sizes), dtype=torch.float32, device=device)
         self.masters: dict[str, Tensor] = {}
         for (name, weight), gradient in zip(weights.items(), self._gradient.split(sizes), strict=True):
-            master = self.masters[name] = weight if weight.dtype == torch.float32 else weight.detach().float()
-            master.grad = gradient.view_as(master)
-            if master is not weight:
+            master: Tensor = weight
+            if weight.dtype != torch.float32:
+                master = weight.detach().float()
                 weight.register_post_accumulate_grad_hook(partial(_move_gradient, master))
+            master.grad = gradient.view_as(master)
+            self.masters[name] = master
         self._adam = self._make_adam(self.masters.values())
 
     def zero_gradients(self) -> None:
@@ -82,16 +112,13 @@ class ReplicatedOptimizer(Optimizer):
 
     def update(self, learning_rate: float) -> float:
         if self._cluster.size > 1:
-            for part in self._gradient.split(1 << 28):
-                dist.all_reduce(part)
+            for chunk in self._gradient.split(_ALL_REDUCE_ELEMENTS):
+                dist.all_reduce(chunk)
         norm = float(nn.utils.clip_grad_norm_(self.masters.values(), self._config.max_grad_norm))
         if math.isfinite(norm):
             self._adam.param_groups[0]["lr"] = learning_rate
             self._adam.step()
-            with torch.no_grad():
-                for name, master in self.masters.items():
-                    if master is not self._weights[name]:
-                        self._weights[name].copy_(master)
+            self._copy_masters_to_model()
         return norm
 
     def tensors(self) -> Iterator[tuple[str, str, Tensor]]:
@@ -104,11 +131,20 @@ class ReplicatedOptimizer(Optimizer):
     def load(self, weights: Mapping[str, Tensor], state: Mapping[str, Tensor], idle_pass: Callable[[], Any]) -> None:
         for name, master in self.masters.items():
             master.copy_(weights[name])
-            for key in ("step", *MOMENTS) if state else ():
-                self._adam.state[master][key] = state[f"{name}/{key}"].to(master.device, copy=True)
+            if state:
+                for key in ("step", *MOMENTS):
+                    self._adam.state[master][key] = state[f"{name}/{key}"].to(master.device, copy=True)
+
+    @torch.no_grad()
+    def _copy_masters_to_model(self) -> None:
+        for name, master in self.masters.items():
+            weight = self._weights[name]
+            if master is not weight:  # an fp32 weight is its own master
+                weight.copy_(master)
 
 
 def _move_gradient(master: Tensor, weight: Tensor) -> None:
+    """Adds a weight's new gradient to its master's fp32 sum, and frees it."""
     assert master.grad is not None and weight.grad is not None
     master.grad += weight.grad
     weight.grad = None

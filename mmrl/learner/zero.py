@@ -1,4 +1,4 @@
-"""DeepSpeed's ZeRO behind the optimiser's and the policy's own interfaces."""
+"""Implements `Sharding` and `Optimizer` with DeepSpeed's ZeRO."""
 
 import copy
 import math
@@ -22,36 +22,44 @@ from mmrl.models.sharding import Sharding
 try:
     os.environ.setdefault("DS_ACCELERATOR", "cuda" if torch.cuda.is_available() else "cpu")
     import deepspeed
-    from deepspeed import utils as fragments
-except ImportError as missing:
-    raise UserError(f"distributed: ZeRO needs DeepSpeed ({missing}); pip install deepspeed") from None
+    from deepspeed import utils as deepspeed_utils
+except ImportError as error:
+    raise UserError(f"distributed: ZeRO needs DeepSpeed ({error}); pip install deepspeed") from None
 
 _Result = TypeVar("_Result")
 
 
-class _Scope(nn.Module):
-    """ZeRO acts around a module's forward, so this one's runs whatever it is given."""
+class _FunctionRunner(nn.Module):
+    """A module whose forward calls any function. ZeRO hooks into a module's forward, so this puts code under ZeRO."""
 
     def forward(self, work: Callable[..., _Result], *inputs: Tensor) -> _Result:
         return work(*inputs)
 
 
 class ZeroSharding(Sharding):
-    """A frozen tower stays whole and outside the engine, so that each rank can run it as often as it needs."""
+    """Runs a policy's passes through a DeepSpeed engine.
+
+    A frozen vision encoder stays whole and outside the engine, so that each rank can run it as often as it needs.
+    """
 
     lockstep = True
 
     def __init__(self, policy: Policy, config: Config, stage: int, adam: torch.optim.AdamW | None) -> None:
-        model, settings = policy.model, deepspeed_settings(config, stage, policy.dtype == torch.bfloat16)
-        self._head, root = _Scope(), _Scope()
+        """`adam` is None for a model that is not trained, such as the KL reference."""
+        model = policy.model
+        settings = deepspeed_settings(config, stage, bfloat16=policy.dtype == torch.bfloat16)
+        # The fused loss reads the LM head's weights without calling the layer, so they get a module that it runs in.
+        self._head = _FunctionRunner()
         for number, weight in enumerate(model.get_output_embeddings().parameters()):
             self._head.register_parameter(f"weight_{number}", weight)
+        root = _FunctionRunner()
         root.body = model.base_model if config.model.train_vision else policy.family.language_model(model)
         root.head = self._head
-        self._shards = list(root.parameters()) if stage == 3 else []
-        self._twin, self._stand_ins = _twin(policy, self._shards)
+
+        self._sharded_weights = list(root.parameters()) if stage == 3 else []
+        self._unhooked_policy, self._placeholders = _unhooked_copy(policy, self._sharded_weights)
         try:
-            if stage == 3:  # one tensor at a time, since the whole model may not fit
+            if stage == 3:  # shards one tensor at a time, since the whole model may not fit on the GPU
                 deepspeed.zero.Init(module=root, config_dict_or_path=settings)
             model.to(policy.device)
             self.engine, *_ = deepspeed.initialize(model=root, optimizer=adam, config=settings)
@@ -66,91 +74,135 @@ class ZeroSharding(Sharding):
         return result
 
     def backward(self, loss: Tensor) -> None:
-        self.engine.backward(loss * self.engine.dp_world_size)  # DeepSpeed takes the ranks' mean, and we their sum
+        self.engine.backward(loss * self.engine.dp_world_size)  # DeepSpeed averages over the ranks; we need the sum
 
     def with_head(self, work: Callable[[Tensor], _Result], hidden: Tensor) -> _Result:
         result: _Result = self._head(work, hidden)
         return result
 
     def gathered(self, weights: Iterable[Tensor], to_change: bool = False) -> AbstractContextManager[Any]:
-        context: AbstractContextManager[Any] = deepspeed.zero.GatheredParameters(weights, 0 if to_change else None)
+        """Makes `weights` whole within the block. With `to_change`, rank 0's changes to them are kept."""
+        modifier_rank = 0 if to_change else None
+        context: AbstractContextManager[Any] = deepspeed.zero.GatheredParameters(weights, modifier_rank)
         return context
 
     @contextmanager
     def whole(self, policy: Policy) -> Iterator[Policy]:
-        with self.gathered(self._shards):
+        """Gathers all weights, and yields a policy that each rank can run without waiting for the others."""
+        with self.gathered(self._sharded_weights):
             try:
-                for stand_in, weight in zip(self._stand_ins, self._shards, strict=True):
-                    stand_in.data = weight.data
-                yield self._twin
+                for placeholder, weight in zip(self._placeholders, self._sharded_weights, strict=True):
+                    placeholder.data = weight.data
+                yield self._unhooked_policy
             finally:
-                for stand_in in self._stand_ins:
-                    stand_in.data = stand_in.new_empty(0)
+                for placeholder in self._placeholders:
+                    placeholder.data = placeholder.new_empty(0)
 
 
-def _twin(policy: Policy, shards: list[nn.Parameter]) -> tuple[Policy, list[nn.Parameter]]:
-    """A copy without ZeRO-3's hooks, which would make ranks wait for each other at every layer of every token."""
-    if not shards:
+def _unhooked_copy(policy: Policy, sharded_weights: list[nn.Parameter]) -> tuple[Policy, list[nn.Parameter]]:
+    """Returns a copy of the policy for sampling, and the empty placeholders that it has for the sharded weights.
+
+    It is made before ZeRO-3 adds its hooks, which would make the ranks wait for each other at every layer of every
+    token. All other tensors are shared with the original.
+    """
+    if not sharded_weights:
         return policy, []
     for buffer in policy.model.buffers():
         buffer.data = buffer.to(policy.device)
-    stand_ins = [nn.Parameter(each.new_empty(0, device=policy.device), each.requires_grad) for each in shards]
-    shared = {id(tensor): tensor for tensor in (*policy.model.parameters(), *policy.model.buffers())}
-    twin = copy.copy(policy)
-    twin.model = copy.deepcopy(policy.model, shared | dict(zip(map(id, shards), stand_ins, strict=True)))
-    return twin, stand_ins
+
+    # `deepcopy` does not copy an object whose id is in its memo, but uses the memo's value in its place.
+    memo: dict[int, Any] = {}
+    for tensor in (*policy.model.parameters(), *policy.model.buffers()):
+        memo[id(tensor)] = tensor
+    placeholders = []
+    for weight in sharded_weights:
+        placeholder = nn.Parameter(weight.new_empty(0, device=policy.device), weight.requires_grad)
+        memo[id(weight)] = placeholder
+        placeholders.append(placeholder)
+
+    unhooked = copy.copy(policy)
+    unhooked.model = copy.deepcopy(policy.model, memo)
+    return unhooked, placeholders
 
 
 class ZeroOptimizer(Optimizer):
-    """Saves and loads whole tensors by name, so that a checkpoint serves any stage and any number of ranks."""
+    """AdamW, sharded over the ranks. Making one also sets `policy.sharding`.
+
+    It saves and loads whole tensors by name, so that a checkpoint serves any ZeRO stage and any number of ranks.
+    """
 
     def __init__(self, policy: Policy, config: Config, cluster: Cluster, stage: int) -> None:
         require_process_group(loopback=not config.rollout.server.reaches_out)
         if not torch.cuda.is_available():  # saves minutes of compiling an all-reduce that gloo has too
             deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
         deepspeed.init_distributed(torch.distributed.get_backend(), auto_mpi_discovery=False, verbose=False)
-        self._weights, self._config, self._cluster, self._stage = policy.trainable(), config.train, cluster, stage
+        self._weights = policy.trainable()
+        self._config = config.train
+        self._cluster = cluster
+        self._stage = stage
         self._adam = self._make_adam(self._weights.values())
         if policy.original and stage == 3:
-            policy.original.sharding = ZeroSharding(policy.original, config, stage, None)
-        policy.sharding = sharding = ZeroSharding(policy, config, stage, self._adam)
+            policy.original.sharding = ZeroSharding(policy.original, config, stage, adam=None)
+        sharding = ZeroSharding(policy, config, stage, self._adam)
+        policy.sharding = sharding
         self._engine = sharding.engine
 
     def zero_gradients(self) -> None:
-        """DeepSpeed does, after each step."""
+        """Does nothing, because DeepSpeed clears the gradients after each step."""
 
     def update(self, learning_rate: float) -> float:
         self._adam.param_groups[0]["lr"] = learning_rate
         self._engine.step()
-        return float(self._engine.get_global_grad_norm()) if self._engine.was_step_applied() else math.nan
+        if not self._engine.was_step_applied():
+            return math.nan
+        return float(self._engine.get_global_grad_norm())
 
     def tensors(self) -> Iterator[tuple[str, str, Tensor]]:
-        started = next((state for state in self._adam.state.values() if state), None)
+        step_count = self._step_count()
         for name, weight in self._weights.items():
-            yield "weights", name, fragments.safe_get_full_fp32_param(weight)
-            if started:
-                yield "optimizer", f"{name}/step", started["step"].clone()
+            yield "weights", name, deepspeed_utils.safe_get_full_fp32_param(weight)
+            if step_count is not None:
+                yield "optimizer", f"{name}/step", step_count.clone()
                 for key in MOMENTS:
-                    yield "optimizer", f"{name}/{key}", fragments.safe_get_full_optimizer_state(weight, key)
+                    yield "optimizer", f"{name}/{key}", deepspeed_utils.safe_get_full_optimizer_state(weight, key)
 
     def load(self, weights: Mapping[str, Tensor], state: Mapping[str, Tensor], idle_pass: Callable[[], Any]) -> None:
-        if state:  # DeepSpeed lays out the moments in its first step
+        if state:  # DeepSpeed allocates the moments in its first step, so take one that changes nothing
             idle_pass()
             self.update(0.0)
         for name, weight in self._weights.items():
-            if self._stage < 3:
-                fragments.safe_set_full_fp32_param(weight, weights[name])
-            else:
-                fragments.safe_set_local_fp32_param(weight, self._own_part(weights[name]))
-            for key in MOMENTS if state else ():
-                if self._stage < 3:
-                    fragments.safe_set_full_optimizer_state(weight, state[f"{name}/{key}"], key)
-                else:
-                    fragments.safe_set_local_optimizer_state(weight, self._own_part(state[f"{name}/{key}"]), key)
-        for own in self._adam.state.values() if state else ():
-            own["step"].copy_(state[f"{next(iter(self._weights))}/step"])
+            self._set_master(weight, weights[name])
+            if state:
+                for key in MOMENTS:
+                    self._set_moment(weight, key, state[f"{name}/{key}"])
+        if state:
+            first_name = next(iter(self._weights))
+            step_count = state[f"{first_name}/step"]  # it is the same for all weights
+            for shard_state in self._adam.state.values():
+                shard_state["step"].copy_(step_count)
 
-    def _own_part(self, whole: Tensor) -> Tensor:
-        """DeepSpeed's own setter fails on a tensor that the ranks do not divide evenly."""
-        padded = F.pad(whole.flatten(), (0, -whole.numel() % self._cluster.size))
+    def _step_count(self) -> Tensor | None:
+        """Returns the number of steps that AdamW has taken, or None if it has no state yet."""
+        for shard_state in self._adam.state.values():
+            if shard_state:
+                step_count: Tensor = shard_state["step"]
+                return step_count
+        return None
+
+    def _set_master(self, weight: Tensor, value: Tensor) -> None:
+        if self._stage == 3:
+            deepspeed_utils.safe_set_local_fp32_param(weight, self._local_shard(value))
+        else:
+            deepspeed_utils.safe_set_full_fp32_param(weight, value)
+
+    def _set_moment(self, weight: Tensor, key: str, value: Tensor) -> None:
+        if self._stage == 3:
+            deepspeed_utils.safe_set_local_optimizer_state(weight, self._local_shard(value), key)
+        else:
+            deepspeed_utils.safe_set_full_optimizer_state(weight, value, key)
+
+    def _local_shard(self, whole: Tensor) -> Tensor:
+        """Returns this rank's ZeRO-3 shard. DeepSpeed's `safe_set_full_*` fail if the ranks do not divide a tensor."""
+        padding = -whole.numel() % self._cluster.size  # up to the next multiple of the number of ranks
+        padded = F.pad(whole.flatten(), (0, padding))
         return padded.view(self._cluster.size, -1)[self._cluster.rank]

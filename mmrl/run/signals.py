@@ -12,51 +12,62 @@ from mmrl.distributed.cluster import Cluster
 from mmrl.distributed.environment import LAUNCHER
 
 
-class Interrupts:
+class Signals:
+    """Holds back Ctrl-C and SIGTERM until the run can be saved, and then raises Interrupted on every rank.
+
+    `at_once` says that a step can be abandoned at any line. That is not so with several ranks, DeepSpeed or vLLM.
+    """
+
     def __init__(self, cluster: Cluster, at_once: bool) -> None:
-        """`at_once` if a step can be dropped anywhere, which other ranks, DeepSpeed and vLLM do not allow."""
-        self._cluster, self._at_once = cluster, at_once
-        self._signal, self._stopping, self._open = 0, False, False
+        self._cluster = cluster
+        self._at_once = at_once
+        self._pending_signal = 0  # the number of the signal that waits for `check`, or 0
+        self._has_received_signal = False
+        self._may_raise_now = False
 
     @contextmanager
-    def caught(self) -> Iterator[None]:
-        """Signals wait for the next `check`, except within `allowed`."""
-        on_main_thread = threading.current_thread() is threading.main_thread()
-        numbers = (signal.SIGINT, signal.SIGTERM) if on_main_thread else ()
-        if signal.getsignal(signal.SIGINT) != self._receive:  # an error may have overtaken the last call's signal
-            self._signal = 0
-        previous = {number: signal.signal(number, self._receive) for number in numbers}
+    def deferred(self) -> Iterator[None]:
+        """Within this block, a signal waits for the next `check`. Blocks may be nested."""
+        is_outermost = signal.getsignal(signal.SIGINT) != self._handle
+        if is_outermost:  # an error may have ended the last block before its signal was raised
+            self._pending_signal = 0
+        previous_handlers = {}
+        if threading.current_thread() is threading.main_thread():  # no other thread may set handlers
+            for number in (signal.SIGINT, signal.SIGTERM):
+                previous_handlers[number] = signal.signal(number, self._handle)
         try:
             yield
         finally:
-            for number, handler in previous.items():
+            for number, handler in previous_handlers.items():
                 signal.signal(number, handler)
 
     @contextmanager
-    def allowed(self) -> Iterator[None]:
-        """Around work that changes nothing that lasts."""
+    def interruptible(self) -> Iterator[None]:
+        """Marks work that can be thrown away. It starts with a `check`, and if `at_once`, a signal in it raises."""
         self.check()
-        self._open = self._at_once
+        self._may_raise_now = self._at_once
         try:
             yield
         finally:
-            self._open = False
+            self._may_raise_now = False
 
     def check(self) -> None:
-        if number := max(self._cluster.all_gather(self._signal)):
-            self._signal = 0
+        """Raises Interrupted on every rank if any has a signal waiting. All ranks must call it together."""
+        number = max(self._cluster.all_gather(self._pending_signal))
+        if number:
+            self._pending_signal = 0
             raise Interrupted(number)
 
-    def _receive(self, number: int, _frame: object) -> None:
-        # The terminal and our launcher may each deliver one Ctrl-C, so it is the launcher that counts them.
-        if self._stopping and LAUNCHER in os.environ:
+    def _handle(self, number: int, _frame: object) -> None:
+        # The terminal and our launcher may each deliver the same Ctrl-C, so it is the launcher that counts them.
+        if self._has_received_signal and LAUNCHER in os.environ:
             return
-        self._stopping = True
-        if self._open:
-            self._open = False
+        self._has_received_signal = True
+        if self._may_raise_now:
+            self._may_raise_now = False
             raise Interrupted(number)
-        if self._signal and number == signal.SIGINT:
-            self._signal = 0
+        if self._pending_signal and number == signal.SIGINT:
+            self._pending_signal = 0
             raise KeyboardInterrupt
-        self._signal = number
-        notice("Stopping as soon as the run can be saved. Ctrl-C again leaves without saving.")
+        self._pending_signal = number
+        notice("Stopping as soon as the run can be saved. Press Ctrl-C again to leave without saving.")

@@ -1,4 +1,4 @@
-"""Teaches vLLM to start without weights, to refuse an update that lacks some, and to keep a low temperature."""
+"""Adapts vLLM on import: it starts without weights, refuses an update that lacks some, and keeps a low temperature."""
 
 # vLLM's classes have no types here.
 # mypy: disable-error-code="misc"
@@ -11,9 +11,14 @@ import vllm.sampling_params
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 
+_RELOAD_LOGGER = "vllm.model_executor.model_loader.reload"
+
 
 class _EmptyLoader(DummyModelLoader):
-    """vLLM's own "dummy" also scrambles buffers that no update restores, such as the pixels' normalisation."""
+    """Starts a model with weights of zero, for the trainer to replace.
+
+    vLLM's own "dummy" loader also randomises buffers that no update restores, such as the pixels' normalisation.
+    """
 
     @torch.no_grad()
     def load_weights(self, model: torch.nn.Module, model_config: Any) -> None:
@@ -22,17 +27,22 @@ class _EmptyLoader(DummyModelLoader):
 
 
 def _refuse_missing_weights(record: logging.LogRecord) -> bool:
+    """Turns vLLM's warning about weights that an update left out into an error."""
     if "not loaded" in str(record.msg):
         raise ValueError(f"vLLM: {record.getMessage()}")
     return True
 
 
+def _hide_log_lines(logger_name: str, text: str) -> None:
+    """Drops the logger's messages that contain `text`."""
+    logging.getLogger(logger_name).addFilter(lambda record: text not in str(record.msg))
+
+
 register_model_loader("mmrl")(_EmptyLoader)
-# vLLM would raise a temperature below 0.01 to that, for fear of overflow. Ours are at least 0.001, which is safe in
+# vLLM would raise a temperature below 0.01 to 0.01, to avoid overflow. Ours are at least 0.001, which is safe in
 # the fp32 that it samples in.
 vllm.sampling_params._MAX_TEMP = 0.0
-_RELOAD = "vllm.model_executor.model_loader.reload"
-logging.getLogger(f"{_RELOAD}.inplace").addFilter(_refuse_missing_weights)
-# These come at every step: for layers that have only buffers, and for the CPU's threads.
-logging.getLogger(f"{_RELOAD}.layerwise").addFilter(lambda record: "Failed to load weights" not in str(record.msg))
-logging.getLogger("vllm.v1.worker.cpu_worker").addFilter(lambda record: "set_num_threads" not in str(record.msg))
+logging.getLogger(f"{_RELOAD_LOGGER}.inplace").addFilter(_refuse_missing_weights)
+# These harmless warnings come at every step: for layers that have only buffers, and for the CPU's threads.
+_hide_log_lines(f"{_RELOAD_LOGGER}.layerwise", "Failed to load weights")
+_hide_log_lines("vllm.v1.worker.cpu_worker", "set_num_threads")

@@ -15,13 +15,19 @@ from mmrl.models.family import Family
 
 
 def describe_model(family: Family, cache: Path) -> Path:
-    """Names the folder by its content, because vLLM reuses its compiled code only for a model of the same path."""
+    """Writes the folder under `cache` and returns its path.
+
+    The folder is named by its content, because vLLM reuses its compiled code only for a model of the same path.
+    """
     parent = cache / "mmrl-models"
     try:
         parent.mkdir(parents=True, exist_ok=True)
         draft = Path(tempfile.mkdtemp(prefix="draft-", dir=parent))
     except OSError as error:
-        notice(f"Warning: vLLM compiles at every start, since it has no cache ({error}); set VLLM_CACHE_ROOT.")
+        notice(
+            f"Warning: vLLM will compile the model at every start, since its cache cannot be written ({error}); "
+            "set VLLM_CACHE_ROOT to a writable folder."
+        )
         draft = Path(tempfile.mkdtemp(prefix="mmrl-vllm-"))
         atexit.register(shutil.rmtree, draft, ignore_errors=True)
         _write(family, draft)
@@ -41,14 +47,18 @@ def describe_model(family: Family, cache: Path) -> Path:
 
 def _write(family: Family, folder: Path) -> None:
     architecture = copy.deepcopy(family.architecture)
-    architecture.architectures = [transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(architecture)].__name__]
-    untie(architecture)  # an adapter can set the two apart, and vLLM's update can miss a tied output layer
+    model_class = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(architecture)]
+    architecture.architectures = [model_class.__name__]
+    # LoRA can make the LM head differ from the embeddings, and vLLM's weight update can miss a tied LM head.
+    untie(architecture)
     architecture.save_pretrained(folder)
     family.limited_processor().save_pretrained(folder)
 
 
 def _digest(folder: Path) -> str:
+    """Returns a short hash of the names and contents of the folder's files."""
     digest = hashlib.sha256()
-    for file in sorted(path for path in folder.rglob("*") if path.is_file()):
-        digest.update(file.name.encode() + file.read_bytes())
+    for path in sorted(folder.rglob("*")):
+        if path.is_file():
+            digest.update(path.name.encode() + path.read_bytes())
     return digest.hexdigest()[:16]

@@ -1,10 +1,10 @@
-"""`mmrl serve`: a vLLM engine on each GPU, which all run the jobs that the leader's front takes in."""
+"""`mmrl serve`: runs a vLLM engine on each GPU. The main rank takes jobs over HTTP, and all ranks run each job."""
 
 import json
 import os
 import signal
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,24 +19,31 @@ from mmrl.distributed.cluster import join, require_process_group
 from mmrl.inference.vllm.channel import Channel, open_store
 from mmrl.inference.vllm.client import PROTOCOL, TOKEN, StaleWeights
 from mmrl.inference.vllm.engine import VllmEngine
-from mmrl.inference.vllm.http_server import HttpServer, Job
+from mmrl.inference.vllm.http_server import HttpServer, Job, JobKind
 from mmrl.inference.vllm.requests import decode_requests
 from mmrl.models.loading import load_family, pick_device
 
 
 class Server:
+    """One rank of the rollout server. It starts without weights, which a trainer sends."""
+
     def __init__(self, config: Config, host: str, port: int) -> None:
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that uploaded weights are removed
         if not is_loopback(host) and not os.environ.get(TOKEN):
-            notice(f"Warning: anyone who reaches {host} can use this server and replace its weights; set {TOKEN}.")
-        self._cluster = cluster = join(config.distributed.timeout)
+            notice(
+                f"Warning: anyone who reaches {host} can use this server and replace its weights; set {TOKEN} to the "
+                "same secret here and for the trainer."
+            )
+        cluster = join(config.distributed.timeout)
+        self._cluster = cluster
+        self._host = host
         with cluster.sync_errors():  # first, so that a port in use shows before the engine starts
-            self._front = HttpServer(host, port) if cluster.is_main else None
+            self._http = HttpServer(host, port) if cluster.is_main else None
         self._store = open_store(host) if cluster.is_main else None
         require_process_group(loopback=is_loopback(host))
         family = load_family(config.model)
         self._engine = VllmEngine(family, config, cluster, colocated=False)
-        self._host, self._version = host, ""
+        self._weights_version = ""  # the trainer's name for the weights that the engine holds
         self._channel: Channel | None = None
         self._status: dict[str, Any] = {
             "protocol": PROTOCOL,
@@ -44,64 +51,91 @@ class Server:
             "model": family.outline(),
             "device": pick_device().type,
             "processes": cluster.size,
-            "store_port": cluster.broadcast(self._store and self._store.port),
+            "store_port": cluster.broadcast(self._store.port if self._store else None),
             "channel": None,
+        }
+        self._handlers: dict[JobKind, Callable[[Job], Any]] = {
+            "rollout": self._generate,
+            "load": self._load_uploaded_weights,
+            "receive": self._receive_broadcast_weights,
+            "idle": self._do_nothing,
         }
 
     def run(self) -> None:
-        front = self._front
-        if front:
-            front.open(self._status)
-            notice(f"Serving {self._status['name']} at {front.url}. A trainer will send the weights.")
+        """Runs jobs in the order of their arrival, until a signal or an error ends the process."""
+        if self._http:
+            self._http.open(self._status)
+            notice(f"Serving {self._status['name']} at {self._http.url}. A trainer will send the weights.")
         try:
             while True:
-                if job := self._cluster.broadcast(front.next_job() if front else None):
-                    self._attempt(job)
+                job = self._http.next_job() if self._http else None
+                job = self._cluster.broadcast(job)
+                if job:
+                    self._run_job(job)
         finally:
-            if front:
-                front.close()
+            if self._http:
+                self._http.close()
 
-    def _attempt(self, job: Job) -> None:
-        """A mistake in a job is the trainer's to report. Anything else may have broken the engine, and ends it."""
+    def _run_job(self, job: Job) -> None:
+        """Passes a UserError on to the trainer. Any other error may have broken the engine, so it ends the server."""
         outcome: Any
         try:
-            outcome = getattr(self, f"_{job.kind}")(job)
+            outcome = self._handlers[job.kind](job)
         except UserError as error:
             outcome = error
         except Exception as error:
-            if self._front:
-                self._front.finish(job, UserError("".join(traceback.format_exception_only(error))), last=True)
+            if self._http:
+                summary = "".join(traceback.format_exception_only(error))
+                self._http.finish(job, UserError(summary), last=True)
             raise
-        if self._front:
-            self._front.finish(job, outcome)
+        if self._http:
+            self._http.finish(job, outcome)
 
-    def _idle(self, job: Job) -> None:
-        """Done once all earlier jobs are."""
+    def _do_nothing(self, job: Job) -> None:
+        """Lets the trainer wait until all earlier jobs are done."""
 
-    def _rollout(self, job: Job) -> list[Any]:
-        if job.version != self._version:
-            raise StaleWeights("it holds other weights; is a second run using it?")
+    def _generate(self, job: Job) -> list[list[Any]]:
+        """Returns a group for each request, with the token ids and the log-probs of each completion."""
+        if job.version != self._weights_version:
+            raise StaleWeights("the server holds other weights than this run sent; is a second run using it?")
         requests, rules = decode_requests(job.body)
-        numbers = range(self._cluster.rank, len(requests), self._cluster.size)
-        groups = self._engine.generate([requests[number] for number in numbers], rules)
-        merged = self._cluster.merge(dict(zip(numbers, groups, strict=True)))
-        return [[(each.ids, each.logprobs) for each in group] for group in merged.values()]
+        indices = range(self._cluster.rank, len(requests), self._cluster.size)
+        local_groups = self._engine.generate([requests[index] for index in indices], rules)
+        all_groups = self._cluster.merge(dict(zip(indices, local_groups, strict=True)))
+        result = []
+        for group in all_groups.values():
+            result.append([(completion.ids, completion.logprobs) for completion in group])
+        return result
 
-    def _load(self, job: Job) -> None:
-        files = [Path(job.folder, job.version, str(n + 1)) for n in range(json.loads(job.body)["chunks"])]
-        if not all(map(Path.exists, files)):
-            raise UserError("some of the weights never arrived; was it restarted, or is a second run using it?")
-        self._replace_weights(job, (pair for file in files for pair in load_file(file).items()))
+    def _load_uploaded_weights(self, job: Job) -> None:
+        chunk_count = json.loads(job.body)["chunks"]
+        files = [Path(job.folder, job.version, str(number)) for number in range(1, chunk_count + 1)]
+        if not all(file.exists() for file in files):
+            raise UserError("some of the weights never arrived; was the server restarted, or is a second run using it?")
+        self._replace_weights(job.version, _read_chunks(files))
 
-    def _receive(self, job: Job) -> None:
+    def _receive_broadcast_weights(self, job: Job) -> None:
         name = json.loads(job.body)["channel"]
         if self._channel is None or self._channel.name != name:
-            place = self._status["store_port"], name, 1 + self._cluster.rank, 1 + self._cluster.size
-            self._channel, self._status["channel"] = Channel(self._host, *place, pick_device()), name
-        self._replace_weights(job, self._channel.receive())
+            self._channel = Channel(
+                self._host,
+                self._status["store_port"],
+                name,
+                rank=1 + self._cluster.rank,  # the trainer is rank 0
+                size=1 + self._cluster.size,
+                device=pick_device(),
+            )
+            self._status["channel"] = name
+        self._replace_weights(job.version, self._channel.receive())
 
-    def _replace_weights(self, job: Job, weights: Iterator[tuple[str, Tensor]]) -> None:
-        self._version = ""
+    def _replace_weights(self, version: str, weights: Iterator[tuple[str, Tensor]]) -> None:
+        self._weights_version = ""  # if loading fails, no rollout may use the half-replaced weights
         self._engine.load(weights)
         self._cluster.all_gather(None)  # the files must stay until every rank has read them
-        self._version = job.version
+        self._weights_version = version
+
+
+def _read_chunks(files: Iterable[Path]) -> Iterator[tuple[str, Tensor]]:
+    """Yields the named tensors of safetensors files, reading one file at a time."""
+    for file in files:
+        yield from load_file(file).items()
