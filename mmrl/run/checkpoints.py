@@ -13,6 +13,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from mmrl.config.migration import migrate
 from mmrl.config.schema import Config
 from mmrl.core.errors import UserError
 from mmrl.distributed.cluster import Cluster
@@ -59,7 +60,7 @@ class Checkpoint:
     @property
     def config(self) -> Config:
         """Returns the settings that decide what the weights mean. Keys that are newer than the run have defaults."""
-        stored = self.state.config
+        stored = migrate(self.state.config)
         values = {section: stored[section] for section in ("model", "rollout", "algorithm", "train", "stages")}
         values["data"] = {key: stored["data"][key] for key in ("train", "curriculum")}
         return Config.model_validate(values)

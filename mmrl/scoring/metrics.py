@@ -1,10 +1,8 @@
 """Computes the metrics of a training step from its scored groups."""
 
 import re
-import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from statistics import fmean
 
@@ -16,20 +14,6 @@ Columns = dict[str, list[float]]
 _REFLECTION = re.compile(
     r"\b(?:re-?(?:check|evaluate|evaluation|examine|think)|(?:check|think|try) again|verify|wait|yet)\b", re.IGNORECASE
 )
-
-
-class Stopwatch:
-    def __init__(self) -> None:
-        self._seconds: dict[str, float] = defaultdict(float)
-
-    @contextmanager
-    def __call__(self, phase: str) -> Iterator[None]:
-        start = time.perf_counter()
-        yield
-        self._seconds[f"time/{phase}"] += time.perf_counter() - start
-
-    def metrics(self) -> dict[str, float]:
-        return {"time/step": sum(self._seconds.values())} | self._seconds
 
 
 def training_metrics(groups: Sequence[Group]) -> dict[str, float]:
