@@ -45,7 +45,7 @@ def _allow_switches(definitions: Schema) -> None:
 
 
 def _add_task_options(sections: Schema, definitions: Schema) -> None:
-    options_by_task = {}
+    options_by_task: dict[str, Schema] = {}
     for name, options in _settings_models(TASKS, lambda task: task.Options):
         # No option is required here, since a source or a row may set it.
         options_by_task[name] = _embed(options, f"task-{name}", definitions) | {"required": []}

@@ -25,7 +25,7 @@ class Media:
 
     def __getstate__(self) -> dict[str, Any]:
         """Pickles only what another rank needs in order to train on it."""
-        state = vars(self) | {"pictures": []}
+        state: dict[str, Any] = vars(self) | {"pictures": []}
         if self.features is not None:
             state |= {"inputs": {}, "features": self.features.cpu()}
         return state

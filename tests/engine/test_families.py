@@ -113,7 +113,7 @@ def test_smolvlm_tiles_equal_the_stock_processors(name):
     found = show(family, image)
     expected = family.processor(text=[found.text], images=[[image]], return_tensors="pt")
     assert torch.equal(found.token_inputs["input_ids"], expected["input_ids"])
-    torch.testing.assert_close(found.input_for("pixel_values", CPU, torch.float32), expected["pixel_values"])
+    torch.testing.assert_close(found.media.input_for("pixel_values", CPU, torch.float32), expected["pixel_values"])
 
 
 def test_smolvlm_video_equals_the_stock_processors():
@@ -125,7 +125,7 @@ def test_smolvlm_video_equals_the_stock_processors():
     found = family.encode([Message("user", "<video>Hi")], [], [video])
     assert torch.equal(found.token_inputs["input_ids"], expected["input_ids"])
     torch.testing.assert_close(
-        found.input_for("pixel_values", CPU, torch.float32), expected["pixel_values"], atol=0.03, rtol=0
+        found.media.input_for("pixel_values", CPU, torch.float32), expected["pixel_values"], atol=0.03, rtol=0
     )
 
 
