@@ -25,7 +25,7 @@ test: $(INSTALLED)
 	touch $@
 
 test-slow: $(INSTALLED) .venv-vllm/.installed
-	$(BIN)/pytest -m slow -n 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m slow -n 2 --dist loadfile
 
 test-wheel: $(INSTALLED)
 	tests/check-wheel $(BIN)/uv $(BIN)/python .venv-wheel
