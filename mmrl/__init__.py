@@ -13,6 +13,7 @@ from mmrl.core.errors import UserError
 from mmrl.core.frame import Frame
 from mmrl.core.group import Completion, Context, Group, Score
 from mmrl.core.loss_inputs import LossInputs
+from mmrl.core.move import Move
 from mmrl.core.registry import (
     register_advantage,
     register_loss,
@@ -30,6 +31,7 @@ from mmrl.data.files import Row, read_rows, read_text
 
 if TYPE_CHECKING:
     from mmrl.evaluation import evaluate
+    from mmrl.prediction import predict
     from mmrl.scoring.judge import Judge
     from mmrl.trainer import Trainer, train
 
@@ -44,6 +46,7 @@ __all__ = [
     "LeftOut",
     "LossInputs",
     "Message",
+    "Move",
     "Observation",
     "Row",
     "Sample",
@@ -57,6 +60,7 @@ __all__ = [
     "ViewResult",
     "evaluate",
     "load_config",
+    "predict",
     "read_rows",
     "read_text",
     "register_advantage",
@@ -73,6 +77,7 @@ _IMPORTED_LATE = {
     "Trainer": "mmrl.trainer",
     "train": "mmrl.trainer",
     "evaluate": "mmrl.evaluation",
+    "predict": "mmrl.prediction",
     "Judge": "mmrl.scoring.judge",
 }
 

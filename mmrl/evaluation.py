@@ -1,9 +1,10 @@
-"""Evaluates a run's latest checkpoint, or a model as it is, outside training."""
+"""Evaluates a run's checkpoint, or a model as it is, outside training."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 from mmrl.config.algorithm import AlgorithmConfig
-from mmrl.config.loading import ConfigLike, load_config
+from mmrl.config.loading import ConfigLike, load_config, names_a_run
 from mmrl.config.schema import Config
 from mmrl.config.stages import stages_of
 from mmrl.core.console import notice
@@ -11,69 +12,127 @@ from mmrl.core.errors import UserError
 from mmrl.core.oom import oom_hint
 from mmrl.data.bad_rows import BadRows
 from mmrl.data.routing import Router
-from mmrl.data.source import open_sources
+from mmrl.data.source import Source, open_sources
 from mmrl.distributed.cluster import Cluster, join
 from mmrl.models.loading import load_family
 from mmrl.reporting.notebook import Metrics
 from mmrl.rollout.actor import Actor
-from mmrl.rollout.predictions import predict
-from mmrl.run.checkpoints import Checkpoint
-from mmrl.run.folder import RunFolder
-from mmrl.run.resuming import keep_prompt_version, refuse_changes
-from mmrl.scoring.evaluation_metrics import evaluation_metrics, pass_at_k_metrics
+from mmrl.rollout.predictions import score_rows
+from mmrl.run.checkpoints import Checkpoint, complete
+from mmrl.run.evaluations import save_evaluation
+from mmrl.run.resuming import check_model, keep_prompt_version
+from mmrl.run.row_changes import trained_rows_among
+from mmrl.scoring.evaluation_metrics import EvaluationMetrics, evaluation_metrics, pass_at_k_metrics
 from mmrl.scoring.metrics import prefixed
 
 
-def evaluate(config: ConfigLike, pass_at: Sequence[int] = (), samples: int | None = None) -> dict[str, float]:
-    """Evaluates the latest checkpoint in the config's `output`, or the model itself if there is none.
+def evaluate(
+    config: ConfigLike, pass_at: Sequence[int] = (), samples: int | None = None, step: int | str | None = None
+) -> dict[str, float]:
+    """Evaluates the latest checkpoint of a run folder or of a config's `output`, or the model itself if there is none.
+
+    `step` picks another checkpoint, by its number or as "best". Step 0 is the model before training.
 
     Metrics come from greedy answers, each with the bounds of a 95% interval under `/low` and `/high`. For `pass_at`,
     each row is also sampled `samples` times, by default the largest k. Predictions are saved in `output`.
     """
+    return Metrics(evaluate_step(load_config(config), pass_at, samples, default_step(config, step)))
+
+
+def evaluate_step(
+    config: Config, pass_at: Sequence[int], samples: int | None, step: int | str | None
+) -> EvaluationMetrics:
+    """Every step is evaluated with the last stage's rows and options, so that any two can be compared."""
     samples = samples or max(pass_at, default=0)
     if not all(1 <= k <= samples for k in pass_at) or (samples and not pass_at):
         raise UserError("pass@k needs each k to be from 1 to the number of samples, as in --pass-at 4 --samples 8")
-    config = stages_of(load_config(config))[-1].config
+    config = stages_of(config)[-1].config
     cluster = join(config.distributed.timeout)
+    checkpoint = chosen_checkpoint(config, step, cluster)
     router = Router(config.tasks)
     bad_rows = BadRows(config.data.max_bad_share)
     _, sources = open_sources(config, router, train=False)
     if not sources:
         raise UserError("data.eval: there is nothing to evaluate; add a source, or a `holdout` to one in data.train")
+    if checkpoint:
+        _refuse_trained_rows(checkpoint, sources)
     bad_rows.look_over(sources)
-    actor, step = current_actor(config, router, cluster)
-    files = {"predictions": predict(actor, sources, bad_rows)}
+    actor = load_actor(config, checkpoint, router, cluster)
+    files = {"predictions": score_rows(actor, sources, bad_rows)}
     if samples:
-        files["samples"] = predict(actor, sources, bad_rows, samples=samples)
+        files["samples"] = score_rows(actor, sources, bad_rows, samples=samples)
     usage = prefixed("eval", actor.take_usage())
-    metrics = {}
+    metrics = EvaluationMetrics()
     if cluster.is_main:
         metrics = evaluation_metrics(files["predictions"], actor.tasks, task_intervals=True)
         if samples:
             metrics |= pass_at_k_metrics(files["samples"], pass_at)
         metrics |= bad_rows.metrics("eval", sources) | usage
-        folder = RunFolder(config).save_evaluation(step, metrics, files)
-        notice(f"Predictions are in {folder}.")
-    return Metrics(cluster.broadcast(metrics))
+        folder = save_evaluation(config, checkpoint.step if checkpoint else 0, metrics, files)
+        if folder:
+            notice(f"Predictions are in {folder}.")
+    return cluster.broadcast(metrics)
 
 
-def current_actor(config: Config, router: Router, cluster: Cluster) -> tuple[Actor, int]:
-    """Returns an actor with the weights and task states of the run's latest checkpoint, and that checkpoint's step.
+def default_step(given: ConfigLike, step: int | str | None) -> int | str | None:
+    """Whoever names a run folder means a trained model, so the untrained one must not stand in for it."""
+    return "last" if step is None and names_a_run(given) else step
 
-    If the run has no checkpoint, the actor has the model as it is, and the step is 0.
+
+def chosen_checkpoint(config: Config, step: int | str | None, cluster: Cluster) -> Checkpoint | None:
+    """Returns the run's checkpoint of that step, or None for the model as it is.
+
+    It checks that the config names the run's model, and gives it the run's prompt version.
     """
     assert config.output
-    checkpoint = cluster.broadcast(Checkpoint.latest(config.output))
+    is_untrained = str(step) == "0"
+    with cluster.sync_errors():
+        checkpoint = _find_checkpoint(config.output, step) if cluster.is_main else None
+    checkpoint = cluster.broadcast(checkpoint)
     if checkpoint:
-        refuse_changes(checkpoint.config, config, ["model.name", "model.lora", "model.train_vision", "model.quantize"])
+        check_model(checkpoint, config, ["model.name", "model.lora", "model.train_vision", "model.quantize"])
         keep_prompt_version(checkpoint, config)
+    if is_untrained:
+        notice(f"Using {config.model.name} as it was before training.")
+        return None
+    if checkpoint:
+        notice(f"Using {checkpoint.folder}.")
+    else:
+        notice(f"Using {config.model.name} as it is, since {config.output} has no checkpoint.")
+    return checkpoint
+
+
+def load_actor(config: Config, checkpoint: Checkpoint | None, router: Router, cluster: Cluster) -> Actor:
+    """Returns an actor that will not be trained, with the checkpoint's weights and task states if there is one."""
     without_reference = config.model_copy(update={"algorithm": AlgorithmConfig()})
     with oom_hint("loading"):
         actor = Actor(without_reference, load_family(config.model), router, cluster, zero=None)
-    if checkpoint is None:
-        notice(f"Using {config.model.name} as it is, since {config.output} has no checkpoint.")
-        return actor, 0
-    notice(f"Using {checkpoint.folder}.")
-    actor.policy.load(checkpoint.tensors("weights"))
-    router.restore({name: state for name, state in checkpoint.state.tasks[0].items() if name in router.tasks})
-    return actor, checkpoint.step
+    if checkpoint:
+        actor.policy.load(checkpoint.tensors("weights"))
+        router.restore({name: state for name, state in checkpoint.state.tasks[0].items() if name in router.tasks})
+    return actor
+
+
+def _find_checkpoint(run: Path, step: int | str | None) -> Checkpoint | None:
+    if step is None:
+        return Checkpoint.latest(run)
+    return first_checkpoint(run) if str(step) == "0" else Checkpoint.of_step(run, step)
+
+
+def first_checkpoint(run: Path) -> Checkpoint | None:
+    """Returns the earliest that the run still has. It says how the model was prompted before training, too."""
+    folders = complete(run)
+    return Checkpoint(folders[min(folders)]) if folders else None
+
+
+def _refuse_trained_rows(checkpoint: Checkpoint, sources: Sequence[Source]) -> None:
+    begun = [stage for stage in stages_of(checkpoint.config) if stage.start < checkpoint.step]
+    trained = [source for stage in begun for source in stage.config.data.train]
+    for source in sources:
+        problem = trained_rows_among(source, trained)
+        if not problem:
+            continue
+        if any(source.config.splits_like(other) for other in begun[-1].config.data.train):
+            notice(f"Warning: {problem} in an earlier stage, so their scores are too high.")
+        else:
+            raise UserError(f"{problem}; restore those two settings, or name other rows in data.eval")

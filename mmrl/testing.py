@@ -12,7 +12,7 @@ from mmrl.core.frame import Frame
 from mmrl.core.group import Completion, Context, Group
 from mmrl.core.registry import TASKS
 from mmrl.core.sample import Sample
-from mmrl.core.task import Task
+from mmrl.core.task import Task, prepare_sample
 from mmrl.core.turns import Turn
 from mmrl.core.worker import Worker
 from mmrl.data.images import load_image
@@ -52,7 +52,7 @@ def check_task(task: TaskLike, samples: Iterable[Sample], hedges: Iterable[str] 
         sample, settings = _set_up(task, row, options)
         if scorer is None:
             scorer = Scorer({sample.task: task}, stop_on_errors=False, worker=_WORKER)
-        prepared = task.prepare(sample, Random(number))
+        prepared = prepare_sample(task, sample, Random(number), Context(settings, progress=1.0))
         sample = replace(prepared, task=sample.task)
         for framing in _FRAMINGS if sample.images else _FRAMINGS[:1]:
             context = Context(settings, progress=1.0, training=True, frames=_frames(sample, framing))

@@ -3,17 +3,20 @@
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from mmrl.algorithms.loss_probe import needs_reference
 from mmrl.algorithms.method import RolloutBatch
 from mmrl.config.loading import ConfigLike, load_config
 from mmrl.core.callback import Callback
 from mmrl.core.console import notice
-from mmrl.core.errors import plugin_code, require
+from mmrl.core.errors import UserError, located, plugin_code, require
 from mmrl.core.group import Group
 from mmrl.core.oom import oom_hint
+from mmrl.core.sample import Sample
 from mmrl.core.seeds import derive_seed, global_generators
+from mmrl.data.inputs import Input, InputSource, as_inputs
 from mmrl.data.routing import Router
 from mmrl.distributed.cluster import join
 from mmrl.learner.learner import Learner, SavedState
@@ -21,15 +24,18 @@ from mmrl.learner.train_batch import TrainBatch
 from mmrl.learner.zero_settings import zero_stage
 from mmrl.models.loading import load_family
 from mmrl.models.sharing_family import SharingFamily
-from mmrl.reporting.notebook import DrawnGroups, Metrics, run_html
-from mmrl.reporting.progress import Progress, show_progress
+from mmrl.reporting.notebook import DrawnGroups, DrawnSamples, Metrics, run_html
+from mmrl.reporting.progress import Progress, counting_rows, show_progress
 from mmrl.reporting.report import write_report
 from mmrl.rollout.actor import Actor
-from mmrl.rollout.predictions import predict
+from mmrl.rollout.answers import predicted_rows, refuse_if_unusable
+from mmrl.rollout.predictions import score_rows
 from mmrl.run import resuming, schedule
 from mmrl.run.callbacks import Callbacks
+from mmrl.run.edits import check_edit
 from mmrl.run.epochs import with_epochs_as_steps
 from mmrl.run.gallery import Gallery
+from mmrl.run.handover import Handover
 from mmrl.run.profiling import profiled
 from mmrl.run.recovery import Recovery
 from mmrl.run.signals import Signals
@@ -54,21 +60,25 @@ class Trainer:
     """
 
     def __init__(self, config: ConfigLike, callbacks: Iterable[Callback] = ()) -> None:
-        self.config = with_epochs_as_steps(load_config(config))
-        self._cluster = join(self.config.distributed.timeout)
+        self._config = with_epochs_as_steps(load_config(config))
+        self._cluster = join(self._config.distributed.timeout)
         self._callbacks = Callbacks(callbacks, self._cluster)
-        self._router = Router(self.config.tasks)
-        self._store = RunStore(self.config, self._cluster)
+        self._router = Router(self._config.tasks)
+        handover = Handover(self._config, self._cluster)
+        self._store = RunStore(self._config, self._cluster)
         self.metrics = self._store.metrics
         self.steps_done = self._store.saved_step
         self._open_data()
         self._load_model()
         self._recovery = Recovery(
-            self.config, self._store, self._stages, self._router, self._learner, self._callbacks, self._cluster
+            self._config, self._store, self._stages, self._router, self._learner, self._callbacks, self._cluster
         )
-        self._gallery = Gallery(self.config, self._router.tasks, self._cluster)
+        self._gallery = Gallery(self._config, self._router.tasks, self._cluster)
         self._progress = Progress()
-        self._store.take_over()
+        # The user gets a copy, so that an edit reaches the run whole or not at all.
+        self.config = self._config.model_copy(deep=True)
+        self._config_as_applied = self._config.model_copy(deep=True)
+        handover.finish(self._recovery)
 
     def _train_step(self) -> list[Group]:
         """Runs the algorithm once: next prompts, generate, score, advantages, update."""
@@ -101,6 +111,7 @@ class Trainer:
 
     def train(self) -> "Trainer":
         """Runs the steps that are left. Ctrl-C or SIGTERM saves the last finished step and raises KeyboardInterrupt."""
+        self._apply_edits()
         total = self._stages.total_steps
         if self._recovery.current_point().step >= total and not self._evaluation_is_due():
             key = f"{self._stages.current.stage.place}train.steps"
@@ -111,9 +122,12 @@ class Trainer:
             with self._showing_progress(), self._signals.deferred():
                 with self._recoverable():
                     self._catch_up()
-                while self.steps_done < total:
-                    self._step(saves_in_background=self.steps_done + 1 < total)
+                    self._apply_edits()
+                while self.steps_done < self._stages.total_steps:
+                    self._step(saves_in_background=self.steps_done + 1 < self._stages.total_steps)
         try:
+            if self._recovery.has_unsaved_steps():  # `step` has gone past the last step
+                self.save()
             self._write_report()
         finally:
             self._store.unlock()
@@ -121,6 +135,7 @@ class Trainer:
 
     def step(self) -> list[Group]:
         """Runs one step, with any evaluation and checkpoint that is due, and returns its groups."""
+        self._apply_edits()
         return self._step(saves_in_background=False)
 
     def _step(self, saves_in_background: bool) -> list[Group]:
@@ -128,21 +143,59 @@ class Trainer:
             self._catch_up()
             step = self.steps_done + 1
             trace = self._store.path / f"profile-step-{step}-rank-{self._cluster.rank}.json.gz"
-            with profiled(trace if step == self.config.train.profile_step else None):
+            with profiled(trace if step == self._config.train.profile_step else None):
                 groups = self._train_step()
             self._recovery.finish_saving(only_if_written=saves_in_background)
             metrics = dict(self.metrics[-1])
             self._progress.update(metrics)
             self._callbacks.call(lambda callback: callback.on_step(step, dict(metrics), groups))
-            self._evaluate_and_save(saves_in_background)
+            self._apply_edits()  # a callback may have made some, such as ending the run here
+            self._evaluate_and_save(saves_in_background and step < self._stages.total_steps)
+            if self._apply_edits():
+                self._evaluate_and_save()
             self._stages.current.health.watch(metrics, groups)
             self._signals.check()
         return DrawnGroups(groups)
 
     def evaluate(self) -> dict[str, float]:
-        """Returns the current weights' metrics on the current stage's `data.eval`."""
-        _, metrics = self._evaluate()
+        """Returns the current weights' metrics on the current stage's `data.eval`, and stores each row's answer."""
+        self._apply_edits()
+        groups, metrics = self._evaluate(for_the_report=False)
+        if groups:
+            self._store.keep_answers(self._stages.current.config, self.steps_done, metrics, groups)
         return Metrics(metrics)
+
+    def predict(
+        self, samples: Input | Iterable[Input], task: str | None = None, question: str | None = None
+    ) -> list[Sample]:
+        """Does what `mmrl.predict` does, with the current weights."""
+        self._apply_edits()
+        run = self._stages.current
+        usual_rows = [row for record in run.records for row in record.usual_rows]
+        source = InputSource(as_inputs(samples), usual_rows, run.config.data.train, run.router, task, question)
+        refuse_if_unusable(source)
+        with self._seeded("predict"):
+            return DrawnSamples(counting_rows(predicted_rows(run.actor, source), len(source), self._cluster.is_main))
+
+    def save(self) -> Path:
+        """Writes a checkpoint of the last finished step, unless there is one, and returns its folder."""
+        if not self.steps_done:
+            raise UserError("no step has been trained, so there is nothing to save yet")
+        if self.steps_done > self._store.saved_step:
+            with self._recoverable():
+                self._recovery.save()
+        assert self._store.checkpoint
+        return self._store.checkpoint.folder
+
+    @property
+    def model(self) -> Any:
+        """Returns the transformers model that is being trained, or with LoRA the peft model. It is not a copy."""
+        return self._actor.policy.whole_model
+
+    @property
+    def processor(self) -> Any:
+        """Returns the model's transformers processor, set to the run's pixel limits."""
+        return self._actor.family.users_processor
 
     def dataframe(self) -> "DataFrame":
         """Returns `metrics` as a table with a row for each step."""
@@ -157,24 +210,48 @@ class Trainer:
     def _repr_html_(self) -> str | None:
         return run_html(self._store.path) if self.metrics else None
 
+    def _apply_edits(self) -> bool:
+        """Makes the run follow any edits of `config`, or raises UserError. It tells whether there were any."""
+        # Callbacks run only on the main rank, so its config counts.
+        edited = self._cluster.broadcast(self.config if self.config != self._config_as_applied else None)
+        if edited is None:
+            return False
+        with located("trainer.config"):
+            config = load_config(edited)
+        stage_number = self._stages.current.stage.number
+        changes = check_edit(self._config, config, stage_number, self.steps_done, self._actor.sampler.is_external)
+        if changes:
+            self._recovery.finish_saving()
+            with located("trainer.config"):
+                self._stages.use_edited(config, self._actor)
+            with self._recovery.irreversible():
+                vars(self._config).update(vars(config))  # in place, since the store and the recovery hold it too
+                self._learner.use_edited(self._stages.current.actor)
+                self._gallery.follow(config)
+                self._progress.set_steps(self._stages.total_steps)
+                self._store.record_config(self.steps_done)
+            notice(f"After step {self.steps_done}, the config changes: {', '.join(changes)}.")
+        if not self._cluster.is_main:
+            self.config = edited
+        self._config_as_applied = edited.model_copy(deep=True)
+        return bool(changes)
+
     def _open_data(self) -> None:
         """Opens every stage's data, and checks that the checkpoint fits. Both come before the slow load of a model."""
         checkpoint = self._store.checkpoint
         if checkpoint:
-            resuming.check_settings(checkpoint, self.config)
-            resuming.keep_prompt_version(checkpoint, self.config)
-            resuming.check_ranks(checkpoint, self.config, self._cluster.size)
-        self._stages = Stages(self.config, self._router, self.steps_done)
-        if checkpoint:
-            resuming.check_rows(checkpoint, self._stages.current)
+            resuming.check_settings(checkpoint, self._config)
+            resuming.keep_prompt_version(checkpoint, self._config)
+            resuming.check_ranks(checkpoint, self._config, self._cluster.size)
+        self._stages = Stages(self._config, self._router, checkpoint)
 
     def _load_model(self) -> None:
-        family = load_family(self.config.model)
-        zero = zero_stage(self.config, self._cluster.size, isinstance(family, SharingFamily))
+        family = load_family(self._config.model)
+        zero = zero_stage(self._config, self._cluster.size, isinstance(family, SharingFamily))
         checkpoint = self._store.checkpoint
         saved = SavedState(*map(checkpoint.tensors, ("weights", "optimizer", "ema"))) if checkpoint else None
         with oom_hint("loading"):
-            self._actor = Actor(self.config, family, self._router, self._cluster, zero)
+            self._actor = Actor(self._config, family, self._router, self._cluster, zero)
             self._stages.current.begin(self._actor)
             self._learner = Learner(self._stages.current.actor, zero, saved)
             self._load_reference()
@@ -227,14 +304,14 @@ class Trainer:
         if self._evaluation_is_due():
             try:
                 with self._signals.interruptible():
-                    groups, metrics = self._evaluate()
+                    groups, metrics = self._evaluate(for_the_report=True)
             except (Exception, KeyboardInterrupt):
                 if self._cluster.size == 1:  # whatever went wrong there must not cost the training
                     self._recovery.save()
                 raise
             resume_point = replace(self._recovery.current_point(), task_states=self._router.states(), evaluated=True)
             with self._recovery.irreversible():
-                self._store.record_evaluation(step, metrics, self._gallery.of_evaluation(step))
+                self._store.record_evaluation(step, metrics, groups, self._gallery.of_evaluation(step))
                 self._recovery.commit(resume_point)
             self._progress.update({"step": step} | metrics)
             self._callbacks.call(lambda callback: callback.on_evaluation(step, metrics, groups))
@@ -242,18 +319,18 @@ class Trainer:
         if is_due or step == self._store.saved_step:  # then its checkpoint learns that the evaluation is done
             self._recovery.save(in_background)
 
-    def _evaluate(self) -> tuple[list[Group], dict[str, float]]:
+    def _evaluate(self, for_the_report: bool) -> tuple[list[Group], dict[str, float]]:
         run = self._stages.current
-        self._gallery.forget()
+        watch = self._gallery.begin_evaluation(self.steps_done) if for_the_report else None
         with self._progress.evaluating(sum(map(len, run.eval_sources))) as advance, self._seeded("eval"):
 
             def after_batch(rows: int) -> None:
                 advance(rows)
                 self._signals.check()
 
-            groups = predict(run.actor, run.eval_sources, run.bad_rows, after_batch, self._gallery.watch)
+            groups = score_rows(run.actor, run.eval_sources, run.bad_rows, after_batch, watch)
             with self._cluster.sync_errors(), plugin_code():
-                metrics = evaluation_metrics(groups, self._actor.tasks) if self._cluster.is_main else {}
+                metrics = dict(evaluation_metrics(groups, self._actor.tasks)) if self._cluster.is_main else {}
             metrics |= prefixed("eval", run.actor.take_usage())
         return groups, self._cluster.broadcast(metrics) | run.bad_rows.metrics("eval", run.eval_sources)
 
@@ -285,4 +362,4 @@ class Trainer:
 
     def _seeded(self, purpose: str) -> AbstractContextManager[None]:
         """Seeds the global generators, so that a plugin which uses them gets the same numbers after a resume."""
-        return global_generators(derive_seed(self.config.train.seed, purpose, self.steps_done, self._cluster.rank))
+        return global_generators(derive_seed(self._config.train.seed, purpose, self.steps_done, self._cluster.rank))

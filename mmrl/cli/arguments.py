@@ -6,7 +6,14 @@ from typing import Annotated
 
 import typer
 
-ConfigArgument = Annotated[str, typer.Argument(help="A YAML file, or the name of a shipped config such as quickstart.")]
+ConfigArgument = Annotated[
+    str, typer.Argument(help="A YAML file, a run folder, or the name of a shipped config such as quickstart.")
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
+Step = Annotated[
+    str | None,
+    typer.Option(help="Use this checkpoint: a step's number, `last` or `best`. Step 0 is the model before training."),
+]
 Overrides = Annotated[
     list[str] | None,
     typer.Argument(metavar="[KEY=VALUE]...", help="Override keys of the config, as in train.steps=10."),

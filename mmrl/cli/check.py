@@ -101,8 +101,14 @@ class _Checker:
         self._report_shared_media()
         if self._cards and self._config.output:
             sheet = self._config.output / picture_name
-            save_sheet(self._cards, sheet)
-            _say(f"What the model will see is in {sheet}. Labels are drawn in green.")
+            try:
+                save_sheet(self._cards, sheet)
+            except OSError as error:
+                _say(
+                    f"warning: what the model will see is not drawn, since {sheet} cannot be written ({error.strerror})"
+                )
+            else:
+                _say(f"What the model will see is in {sheet}. Labels are drawn in green.")
         return bad_rows
 
     def _check_source(self, side: str, source: Source) -> _Findings:
@@ -114,7 +120,10 @@ class _Checker:
             _say(problem)
 
         stride = max(1, len(rows) // _CARDS_PER_SOURCE)
-        for row, prompt in sweep(source, rows, self._family, self._config, training=True):
+        config = self._config.model_copy(deep=True)
+        if side == "eval":
+            config.data.augment = []
+        for row, prompt in sweep(source, rows, self._family, config, training=True):
             if isinstance(prompt, UserError):
                 report(str(prompt))
                 continue

@@ -11,26 +11,34 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 
-from mmrl.core.console import printable
+from mmrl.config.loading import check_tasks
+from mmrl.config.schema import Config
+from mmrl.config.stages import stage_of_step, stages_of
+from mmrl.config.validation import validate
+from mmrl.core.console import notice, printable
 from mmrl.core.errors import UserError
 from mmrl.models.adapters import merged
 from mmrl.models.family import Family
 from mmrl.models.loading import load_adapter, load_base, load_family, load_weights
 from mmrl.models.quantize import MERGED_FROM_4_BITS, unpack_layers
 from mmrl.models.trainable import choose_trainable
+from mmrl.reporting.card_usage import usage_section
 from mmrl.reporting.model_card import MARK, model_card
-from mmrl.run.checkpoints import Checkpoint, complete
-from mmrl.run.folder import ranked_steps, read_metrics
+from mmrl.run.checkpoints import Checkpoint
+from mmrl.run.folder import follow_umask, read_metrics
+from mmrl.run.resuming import warn_of_other_weights
+from mmrl.run.usage import PLUGIN_FOLDER, Usage, usual_rows_of
 
 
 def export_run(run: Path, output: Path, step: str, as_adapter: bool, dtype: str | None, force: bool) -> None:
     """Loads the base model on the CPU, puts the checkpoint's weights into it, and saves it with a model card."""
-    checkpoint = _choose_checkpoint(run, step)
+    checkpoint = Checkpoint.of_step(run, step)
     config = checkpoint.config
     torch_dtype = getattr(torch, dtype or checkpoint.state.dtype)
     if as_adapter and not config.model.lora:
         raise UserError(f"{run} trained all weights, so it has no adapter; leave out --adapter")
     _check_destination(output, force)
+    warn_of_other_weights(checkpoint, config.model.name)
     family = load_family(config.model)
     for needed in (run, Path(config.model.name), Path(family.base_name)):
         if needed.resolve().is_relative_to(output.resolve()):
@@ -56,31 +64,27 @@ def export_run(run: Path, output: Path, step: str, as_adapter: bool, dtype: str 
             model.save_pretrained(folder)
         family.limited_processor().save_pretrained(folder)
         card = model_card(checkpoint.state, config, family, read_metrics(run, checkpoint.step), as_adapter)
-        (folder / "README.md").write_text(card, encoding="utf-8")
+        usage_lines = _save_usage(checkpoint, family, folder, output.absolute().name)
+        (folder / "README.md").write_text("\n".join([card.rstrip(), *usage_lines, ""]), encoding="utf-8")
     print(printable(f"Wrote step {checkpoint.step} to {output}."))
 
 
-def _choose_checkpoint(run: Path, step: str) -> Checkpoint:
-    """Returns the checkpoint that `--step` names: a step's number, "last" or "best"."""
-    folders = complete(run)
-    if not folders:
-        raise UserError(f"{run} has no checkpoint; give the `output` folder of a run that has saved one")
-    last = Checkpoint(folders[max(folders)])
-    if step == "last":
-        return last
-    if step == "best":
-        metric = last.config.train.best_metric
-        ranked = ranked_steps(read_metrics(run, last.step), metric)
-        if not ranked:
-            raise UserError(f"--step best: {run} has not logged {metric}; give a step's number or `last`")
-        step = str(ranked[0])
-    if not step.isdecimal() or int(step) not in folders:
-        saved_steps = ", ".join(str(saved_step) for saved_step in sorted(folders))
-        raise UserError(
-            f"--step: {run} has no checkpoint of step {step}; choose from {saved_steps}. A run keeps its best "
-            "checkpoints only if train.keep_best is set"
-        )
-    return Checkpoint(folders[int(step)])
+def _save_usage(checkpoint: Checkpoint, family: Family, folder: Path, name: str) -> list[str]:
+    """Saves what `mmrl predict` needs, and returns the model card's lines on using the model."""
+    whole = validate(Config, checkpoint.values)
+    config = stage_of_step(stages_of(whole), checkpoint.step).config
+    try:
+        check_tasks(config.plugins, {})
+    except UserError as error:  # the weights can be exported all the same
+        notice(f"Warning: {error}")
+    usual_rows = usual_rows_of(config, checkpoint)
+    Usage.of(config, usual_rows).write(folder)
+    for plugin in map(Path, config.plugins):
+        if plugin.suffix == ".py" and plugin.is_file():
+            (folder / PLUGIN_FOLDER).mkdir(exist_ok=True)
+            shutil.copyfile(plugin, folder / PLUGIN_FOLDER / plugin.name)
+            notice(f"The export has a copy of {plugin.name} in {PLUGIN_FOLDER}/. Remove it if it is not to be shared.")
+    return usage_section(config, family, usual_rows, name)
 
 
 def _check_destination(output: Path, force: bool) -> None:
@@ -105,6 +109,8 @@ def _writing_folder(output: Path) -> Iterator[Path]:
         with tempfile.TemporaryDirectory(prefix=f".{output.name}-", dir=output.parent) as scratch:
             folder = Path(scratch, "new")
             yield folder
+            for file in list(folder.rglob("*.safetensors")):
+                follow_umask(file)
             if output.exists():
                 output.rename(Path(scratch, "old"))
             folder.rename(output)

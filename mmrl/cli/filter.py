@@ -19,7 +19,7 @@ from mmrl.data.source import open_sources
 from mmrl.data.spool import Spool
 from mmrl.data.writing import check_destination, write_samples
 from mmrl.distributed.cluster import Cluster
-from mmrl.evaluation import current_actor
+from mmrl.evaluation import chosen_checkpoint, load_actor
 from mmrl.rollout.predictions import predictions
 
 
@@ -38,7 +38,7 @@ def filter_rows(
     plain = {"data": config.data.model_copy(update={"eval": []}), "algorithm": AlgorithmConfig()}
     sources, _ = open_sources(config.model_copy(update=plain), router)
     bad_rows.look_over(sources)
-    actor, _ = current_actor(config, router, Cluster())
+    actor = load_actor(config, chosen_checkpoint(config, None, Cluster()), router, Cluster())
     rated = Spool[Sample]()
     solved = Spool[Sample]()
     rates = []

@@ -13,9 +13,9 @@ from urllib.parse import urlsplit
 import typer
 from typer import Argument, Option
 
-from mmrl.cli.arguments import ConfigArgument, Coordinates, Force, Kind, Output, Overrides, Precision
-from mmrl.config.loading import load_config
-from mmrl.config.schema import Config
+from mmrl.cli.arguments import AsJson, ConfigArgument, Coordinates, Force, Kind, Output, Overrides, Precision, Step
+from mmrl.config.loading import check_tasks, load_config
+from mmrl.config.schema import Config, as_plugin
 from mmrl.config.stages import stages_of
 from mmrl.core.console import notice, printable
 from mmrl.core.errors import Interrupted, UserError, exit_status
@@ -58,7 +58,9 @@ def train(config: ConfigArgument, overrides: Overrides = None) -> None:
 def evaluate(
     config: ConfigArgument,
     overrides: Overrides = None,
-    as_json: Annotated[bool, Option("--json", help="Print the metrics as one JSON object.")] = False,
+    step: Step = None,
+    as_json: AsJson = False,
+    show_all: Annotated[bool, Option("--all", help="Show every metric, and not only the main ones.")] = False,
     pass_at: Annotated[list[int] | None, Option(metavar="K", help="Also report pass@K. You may repeat it.")] = None,
     samples: Annotated[
         int | None, Option(help="Sample this many completions per row for pass@K. The default is the largest K.")
@@ -67,14 +69,78 @@ def evaluate(
     """Evaluate the run's latest checkpoint, or the config's model if there is no checkpoint."""
     settings = load_config(config, overrides or [])
     with _on_every_gpu(settings):
-        from mmrl.evaluation import evaluate
+        from mmrl.evaluation import default_step, evaluate_step
+        from mmrl.reporting.tables import full_table, summary_table
         from mmrl.run.folder import finite
-        from mmrl.scoring.evaluation_metrics import as_table
 
         with redirect_stdout(sys.stderr):  # keeps whatever a plugin prints out of the result
-            metrics = evaluate(settings, pass_at or [], samples)
+            metrics = evaluate_step(settings, pass_at or [], samples, default_step(config, step))
         if placement().rank == 0:
-            print(json.dumps(finite(metrics)) if as_json else printable(as_table(metrics)))
+            table = full_table(metrics) if show_all else summary_table(metrics)
+            print(json.dumps(finite(metrics)) if as_json else printable(table))
+
+
+@app.command()
+def predict(
+    model: Annotated[str, Argument(help="A run folder, an export or a config.")],
+    inputs: Annotated[list[Path], Argument(metavar="INPUT...", help="Images, videos, folders or files of rows.")],
+    output: Output,
+    task: Annotated[str | None, Option(help="Ask for this task. The default is the one that was trained.")] = None,
+    question: Annotated[str | None, Option(help="Ask this. The default is the training rows' question.")] = None,
+    draw: Annotated[Path | None, Option(metavar="FOLDER", help="Save a picture of each answer in this folder.")] = None,
+    coco: Annotated[
+        Path | None,
+        Option(metavar="ANNOTATIONS", help="Also write detections to OUTPUT_coco.json, with this COCO file's ids."),
+    ] = None,
+    step: Step = None,
+    overrides: Annotated[
+        list[str] | None, Option("--set", metavar="KEY=VALUE", help="Override a key of the model's config.")
+    ] = None,
+    plugin: Annotated[list[str] | None, Option(help="Load this Python file, which an export's task needs.")] = None,
+    force: Force = False,
+) -> None:
+    """Ask a trained model about new pictures, and write its answers as rows, in original pixels or seconds."""
+    from mmrl.cli.predict import Outputs, write_predictions
+    from mmrl.prediction import TrainedModel
+
+    check_tasks([as_plugin(name) for name in plugin or []], {})
+    trained = TrainedModel.find(model, step, overrides or [])
+    with _on_every_gpu(trained.config):
+        write_predictions(trained, inputs, task, question, Outputs(output, draw, coco, force))
+
+
+@app.command()
+def compare(
+    runs: Annotated[
+        list[str],
+        Argument(metavar="RUN[@STEP]...", help="The first is the baseline. A single run is compared with its step 0."),
+    ],
+    metric: Annotated[str, Option(help="Compare accuracy, reward, format, length or a part such as iou.")] = "accuracy",
+    as_json: AsJson = False,
+) -> None:
+    """Compare runs or steps by their stored answers: paired differences with intervals, and the rows that changed."""
+    from mmrl.cli.compare import print_comparison
+
+    print_comparison(runs, metric, as_json)
+
+
+@app.command()
+def sweep(
+    config: ConfigArgument,
+    grid: Annotated[
+        list[str] | None,
+        Argument(metavar="[KEY=VALUE,VALUE]...", help="Try each of these values, as in algorithm.name=grpo,dapo."),
+    ] = None,
+    seeds: Annotated[str | None, Option(help="Train each setting with this many seeds, or with these: 0,1,2.")] = None,
+    output: Annotated[
+        Path | None, Option("--output", "-o", help="Put the runs in this folder. The default is OUTPUT-sweep.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Train every combination of some overrides and seeds in turn, and compare them. Run it again to resume."""
+    from mmrl.cli.sweep import run_sweep
+
+    raise typer.Exit(run_sweep(config, grid or [], seeds, output, as_json))
 
 
 @app.command()

@@ -183,6 +183,7 @@ class AlgorithmConfig(ConfigSection):
         **dict.fromkeys(["epsilon", "epsilon_high", "clip", "clip_ratio"], "set 'clip_low' and 'clip_high'"),
         "loss_type": "did you mean 'name'? It picks a preset, whose 'loss' and 'aggregation' can also be set alone",
         **dict.fromkeys(["mini_batches", "ppo_mini_batch_size"], "did you mean 'minibatches'?"),
+        "adv_estimator": "did you mean 'name'? It picks a preset",
         "num_iterations": "did you mean 'updates_per_rollout'?",
         "scale_rewards": "did you mean 'scale'?",
         "top_entropy_quantile": "did you mean 'high_entropy_share'?",

@@ -15,6 +15,8 @@ from pydantic import (
     model_validator,
 )
 
+from mmrl.config.other_trainers import DATA_KEYS
+from mmrl.config.relocation import is_absolute_path
 from mmrl.config.validation import SWITCH, AnchoredPath, ConfigSection
 from mmrl.core.errors import require
 from mmrl.core.sample import DECODE_TIMEOUT
@@ -26,6 +28,11 @@ class RecipeConfig(ConfigSection):
     model_config = ConfigDict(extra="allow")
 
     name: str
+
+    def without_folders(self) -> dict[str, Any]:
+        """Returns the settings with only the last part of each path, which a move of the project does not change."""
+        settings = self.model_dump(mode="json")
+        return {key: Path(value).name if is_absolute_path(value) else value for key, value in settings.items()}
 
 
 class SourceConfig(ConfigSection):
@@ -59,6 +66,9 @@ class SourceConfig(ConfigSection):
         right = factors[min(int(index) + 1, last)]
         return self.weight * (left + fraction * (right - left))
 
+    def splits_like(self, other: "SourceConfig") -> bool:
+        return (self.name, self.holdout, self.holdout_seed) == (other.name, other.holdout, other.holdout_seed)
+
     @field_validator("recipe", mode="before")
     @classmethod
     def _allow_a_bare_name(cls, recipe: Any) -> Any:
@@ -75,11 +85,7 @@ class SourceConfig(ConfigSection):
 
 def _as_sources(sources: Any) -> Any:
     """Lets one source stand for a list of one, and a file's name for a source."""
-    if sources is None:
-        return []
-    if not isinstance(sources, list | tuple):
-        sources = [sources]
-    return [{"path": source} if isinstance(source, str | Path) else source for source in sources]
+    return [{"path": source} if isinstance(source, str | Path) else source for source in _as_list(sources)]
 
 
 Sources = Annotated[list[SourceConfig], BeforeValidator(_as_sources)]
@@ -96,6 +102,33 @@ class CurriculumConfig(ConfigSection):
     """The running mean of a source's signal keeps this share of its value at each step."""
 
 
+class AugmentationConfig(ConfigSection):
+    """Describes one change to the training images. A name alone stands for it with these defaults."""
+
+    name: Literal["flip", "crop", "scale", "colour", "noise", "blur"]
+    """Picks the [augmentation](data.md#augmentation)."""
+    probability: float = Field(default=0.5, ge=0, le=1)
+    """A row gets it with this chance, each time that the row is picked."""
+    strength: float = Field(default=0.3, gt=0, lt=1)
+    """Bounds the change. A crop or a scale takes off up to this share of each side. A flip ignores it."""
+
+    _advice = {"p": "did you mean 'probability'?"}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _allow_a_bare_name(cls, values: Any) -> Any:
+        values = {"name": values} if isinstance(values, str) else values
+        if isinstance(values, dict) and values.get("name") == "color":
+            return values | {"name": "colour"}
+        return values
+
+
+def _as_list(items: Any) -> Any:
+    if items is None:
+        return []
+    return items if isinstance(items, list | tuple) else [items]
+
+
 class DataConfig(ConfigSection):
     """Says which rows are trained and evaluated on, and how their media is read."""
 
@@ -105,6 +138,8 @@ class DataConfig(ConfigSection):
     """Lists the sources to evaluate on. They take the same keys."""
     curriculum: Annotated[CurriculumConfig | None, SWITCH] = None
     """Adapts the sources' weights to the rewards."""
+    augment: Annotated[list[AugmentationConfig], BeforeValidator(_as_list)] = Field(default_factory=list)
+    """Lists changes to the training images, which [move the labels too](data.md#augmentation)."""
     prompt_version: Literal[1, 2] = 2
     """Picks the built-in prompts' [wording](tasks.md#prompt-versions). A run that has a checkpoint keeps its own."""
     max_prompt_tokens: PositiveInt | None = None
@@ -119,6 +154,8 @@ class DataConfig(ConfigSection):
     """A video's decoder is killed after this many seconds."""
     video_decoder: Literal["pyav", "decord"] = "pyav"
     """Picks the library that decodes videos."""
+
+    _advice = DATA_KEYS
 
     @field_validator("eval")
     @classmethod

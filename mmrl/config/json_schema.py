@@ -26,6 +26,7 @@ def json_schema() -> Schema:
     _allow_names_of_plugins(definitions)
     _add_recipe_settings(definitions)
     _allow_short_sources(definitions)
+    _allow_short_augmentations(definitions)
     _add_stage_keys(sections, definitions)
 
     # The stages may have all the data.
@@ -85,6 +86,16 @@ def _allow_short_sources(definitions: Schema) -> None:
     data_keys = definitions["DataConfig"]["properties"]
     for key in ("train", "eval"):
         data_keys[key] = {"description": data_keys[key]["description"], "anyOf": [source_list, *source_forms, _NULL]}
+
+
+def _allow_short_augmentations(definitions: Schema) -> None:
+    """Lets a name stand for an augmentation, and one augmentation for a list."""
+    name = definitions["AugmentationConfig"]["properties"]["name"]
+    name["enum"].append("color")
+    forms = [{"$ref": "#/$defs/AugmentationConfig"}, name]
+    data_keys = definitions["DataConfig"]["properties"]
+    as_list = {"type": "array", "items": {"anyOf": forms}}
+    data_keys["augment"] = {"description": data_keys["augment"]["description"], "anyOf": [as_list, *forms, _NULL]}
 
 
 def _add_stage_keys(sections: Schema, definitions: Schema) -> None:

@@ -1,4 +1,4 @@
-"""Turns a path, a shipped config's name, a dict or a Config into a checked Config with every default filled in."""
+"""Turns a file, a run folder, a shipped config's name, a dict or a Config into a checked Config with its defaults."""
 
 import copy
 import importlib.resources
@@ -11,6 +11,7 @@ from typing import Any
 from mmrl.config.algorithm import PluginChoice
 from mmrl.config.data import DataConfig, RecipeConfig
 from mmrl.config.migration import migrate
+from mmrl.config.relocation import is_a_run, relocated, run_that_stored
 from mmrl.config.schema import STAGE_KEYS, Config, StageConfig
 from mmrl.config.stages import stages_of
 from mmrl.config.validation import AnchoredPath, anchored, validate, validate_given
@@ -62,6 +63,11 @@ def load_config(config: ConfigLike, overrides: Sequence[str] = ()) -> Config:
     return resolved
 
 
+def names_a_run(given: ConfigLike) -> bool:
+    """Tells whether this is the path of a run folder. A shipped config's name means that config."""
+    return isinstance(given, str | os.PathLike) and str(given) not in shipped_configs() and is_a_run(Path(given))
+
+
 def read_values(given: ConfigLike) -> tuple[dict[str, Any], Path | None]:
     """Returns a config's migrated but unchecked values, and the file that they came from, if any."""
     if isinstance(given, Config):
@@ -74,11 +80,15 @@ def read_values(given: ConfigLike) -> tuple[dict[str, Any], Path | None]:
 
     path = Path(given)
     shipped = shipped_configs()
+    if names_a_run(given):
+        path /= "config.yaml"
     if path.is_file():
         folder = anchored(path).parent
     elif str(given) in shipped:
         path = shipped[str(given)]
         folder = None  # A shipped config names the user's files, so its paths count from the working directory.
+    elif path.is_dir():
+        raise UserError(f"{given} is a folder in which no run has begun; give a run's `output`, or a config")
     else:
         raise UserError(f"{given} is neither a file nor a shipped config; {suggestion(str(given), shipped)}")
     text = read_text(path)
@@ -86,7 +96,9 @@ def read_values(given: ConfigLike) -> tuple[dict[str, Any], Path | None]:
         values = parse_yaml(text, folder)
         if not isinstance(values, dict):
             raise UserError("a config is a YAML mapping with at least `model.name` and `data.train`")
-        return migrate(values), path
+        # A run's own config means the folder that it is in, whichever that was when it was written.
+        run = run_that_stored(anchored(path), values)
+        return migrate(relocated(values, run) if run else values), path
 
 
 def apply_override(values: dict[str, Any], override: str) -> None:

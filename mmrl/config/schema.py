@@ -20,6 +20,7 @@ from pydantic import (
 from mmrl.config.algorithm import AlgorithmConfig
 from mmrl.config.data import DataConfig
 from mmrl.config.model import ModelConfig
+from mmrl.config.other_trainers import TOP_LEVEL_KEYS
 from mmrl.config.rollout import RolloutConfig
 from mmrl.config.validation import SWITCH, AnchoredPath, ConfigSection, anchored
 
@@ -121,7 +122,7 @@ class LoggingConfig(ConfigSection):
 
 # A stage may set these keys, and any key of `algorithm` and `tasks`.
 STAGE_KEYS = {
-    "data": ("train", "eval", "curriculum"),
+    "data": ("train", "eval", "curriculum", "augment"),
     "rollout": ("group_size", "max_new_tokens", "min_new_tokens", "max_turns", "temperature"),
     "train": (
         "steps",
@@ -145,7 +146,7 @@ class StageConfig(ConfigSection):
     name: str = Field(default="", pattern=r"^[\w.-]*$")
     """Names the stage. The default is `stage-1`, `stage-2` and so on."""
     data: dict[str, Any] = Field(default_factory=dict)
-    """A stage may set `train`, `eval` and `curriculum`."""
+    """A stage may set `train`, `eval`, `curriculum` and `augment`."""
     tasks: dict[str, dict[str, Any]] = Field(default_factory=dict)
     """A stage may set any option of any task."""
     rollout: dict[str, Any] = Field(default_factory=dict)
@@ -198,7 +199,16 @@ class Config(ConfigSection):
     output: AnchoredPath | None = None
     """Names the run folder. The default is `runs/NAME` in the working directory, where NAME is the config's."""
 
-    _advice = dict.fromkeys(["report_to", "logger", "loggers", "wandb", "tensorboard"], "set it under 'logging'")
+    _advice = TOP_LEVEL_KEYS
+
+    @classmethod
+    def _advice_on(cls, key: str) -> str:
+        """Other trainers have flat configs, so a key of one of the sections often stands at the top."""
+        for name in ("train", "model", "rollout", "algorithm", "distributed"):
+            section: Any = cls.model_fields[name].annotation
+            if key in section.model_fields and key not in cls._advice:
+                return f"did you mean '{name}.{key}'?"
+        return super()._advice_on(key)
 
     @model_validator(mode="before")
     @classmethod

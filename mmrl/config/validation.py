@@ -72,9 +72,9 @@ def validate_given(model: type[BaseModel], values: Any, place: str) -> None:
 def _user_error(mistakes: list[ErrorDetails], place: str) -> UserError:
     lines: list[str] = []
     for mistake in mistakes:
-        line = _describe(mistake, place)
-        if line not in lines:
-            lines.append(line)
+        for line in _describe(mistake, place).splitlines():
+            if line not in lines:
+                lines.append(line)
     return UserError("\n".join(lines))
 
 
@@ -84,9 +84,9 @@ def _describe(mistake: ErrorDetails, place: str) -> str:
     if place:
         keys.insert(0, place)
     match mistake["type"]:
-        case "unknown_key":
-            keys.append(str(mistake["ctx"]["key"]))
-            problem = mistake["msg"]
+        case "bad_keys":
+            problems = mistake["ctx"]["problems"].items()
+            return "\n".join(f"{'.'.join([*keys, str(key)])}: {problem}" for key, problem in problems)
         case "missing":
             problem = "this is required"
         case "value_error":

@@ -51,6 +51,16 @@ def without_addresses(options: Mapping[str, Any]) -> dict[str, Any]:
     return kept
 
 
+def with_placeholder_addresses(value: Any) -> Any:
+    """Returns options for use where no judge is called. Each judge stays valid, but names no real address or key."""
+    if isinstance(value, Mapping):
+        kept = {key: with_placeholder_addresses(item) for key, item in value.items()}
+        return _without_keys(kept) | {"url": "http://judge.invalid"} if _is_a_judge(value) else kept
+    if isinstance(value, list):
+        return [with_placeholder_addresses(item) for item in value]
+    return value
+
+
 def _is_a_judge(value: Any) -> bool:
     """A plugin may give its `Judge` any name, so one is known by the two keys that it needs."""
     return isinstance(value, Mapping) and "url" in value and "model" in value

@@ -53,6 +53,10 @@ def media_source(item: Any, folder: Path, key: str) -> Path | bytes:
     return find_path(folder / source.replace("\\", "/"))
 
 
+def is_video_name(name: str) -> bool:
+    return bool(_VIDEO_NAME.search(name))
+
+
 def embedded_content(text: str) -> bytes | None:
     """Returns the file that a `data:` URL or bare base64 holds, or None for any other text."""
     url = _DATA_URL.match(text)

@@ -3,7 +3,7 @@
 import enum
 import io
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
@@ -129,6 +129,10 @@ class LeftOut:
 
     reason: str  # follows a number, as in "images without a text file"
     count: int = 1
+
+
+def without_label(sample: Sample) -> Sample:
+    return replace(sample, answer=_Unlabelled.UNLABELLED)
 
 
 def media_of(sample: Sample) -> list[Any]:

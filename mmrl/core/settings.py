@@ -21,7 +21,7 @@ def settings_model(
         hint = hints.get(parameter.name, Any)
         default = ... if parameter.default is parameter.empty else parameter.default  # To pydantic, `...` is required.
         fields[parameter.name] = (replacements.get(hint, hint) if replacements else hint, default)
-    return create_model("Settings", __base__=Section, **fields)
+    return create_model("Settings", __base__=Section, __module__=function.__module__, **fields)
 
 
 @lru_cache(maxsize=256)

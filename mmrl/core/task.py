@@ -1,15 +1,19 @@
 """The base class of task plugins."""
 
+import inspect
 import json
 import typing
 from collections.abc import Awaitable
+from functools import lru_cache
 from random import Random
 from typing import Any, Literal, Self
 
 from PIL.Image import Image
 from pydantic import BaseModel, Field, NonNegativeFloat, create_model, field_validator, model_validator
 
+from mmrl.core.console import notice
 from mmrl.core.group import Context, Group, Score
+from mmrl.core.move import Move
 from mmrl.core.reward import RewardUses
 from mmrl.core.sample import Message, Sample
 from mmrl.core.section import Section
@@ -68,7 +72,7 @@ class Task:
         It runs before the media is opened, when `context.frames` is empty, and again on the prepared sample.
         """
 
-    def prepare(self, sample: Sample, rng: Random) -> Sample:
+    def prepare(self, sample: Sample, rng: Random, context: Context | None = None) -> Sample:
         """Returns the sample that the model is shown and is scored on. By default that is the row's own.
 
         Override it to make a problem out of a row, as the jigsaw task shuffles an image's tiles and sets `answer` to
@@ -76,10 +80,18 @@ class Task:
         once for the whole group.
 
         `sample` is the row, with its images opened as PIL images. Take all randomness from `rng`: in training it
-        differs each time that the row is picked, and in evaluation it is always the same for a row. There is no
-        context yet, so read the options with `self.Options(**sample.verifier)`.
+        differs each time that the row is picked, and in evaluation it is always the same for a row. If your
+        method has the parameter `context`, it gets the options, the progress and `training`, but no frames yet.
         """
         return sample
+
+    def move_label(self, sample: Sample, move: Move, context: Context) -> Sample | None:
+        """Returns the sample with the label that it has once `data.augment` has flipped, cropped or scaled its images.
+
+        None, the default, says that the label would not be known, and the row is then left as it is. `sample` still has
+        its old images, and has not been through `prepare`.
+        """
+        return None
 
     def prompt(self, sample: Sample, context: Context) -> str | list[Message]:
         """Returns the user's text, or a whole chat. By default that is the row's `messages`, or else its `question`."""
@@ -126,6 +138,13 @@ class Task:
             return sample.answer
         return json.dumps(sample.answer, ensure_ascii=False)
 
+    def parse(self, answer: str, sample: Sample, context: Context) -> Any:
+        """Turns what `find_answer` returned into a row's `answer`, for `predict`. By default that is the text itself.
+
+        It is the inverse of `target`. Raise ValueError if the answer cannot be read.
+        """
+        return answer
+
     def label_kind(self, sample: Sample, context: Context) -> str | None:
         """Returns the kind that the task takes this row's label for, if it has several. `mmrl check` lists them."""
         return None
@@ -157,6 +176,28 @@ class Task:
 def makes_problems(task: Task) -> bool:
     """Tells whether the task overrides `prepare`, so that what the model sees and its label can differ from the row."""
     return type(task).prepare is not Task.prepare
+
+
+def prepare_sample(task: Task, sample: Sample, rng: Random, context: Context) -> Sample:
+    """Calls the task's `prepare`, with the context if it takes one."""
+    if makes_problems(task) and "context" in inspect.signature(task.prepare).parameters:
+        return task.prepare(sample, rng, context=context)
+    return task.prepare(sample, rng)
+
+
+def parse_answer(task: Task, answer: str, sample: Sample, context: Context) -> Any:
+    """Calls the task's `parse`. A task that is older than this hook may use the name for something of its own."""
+    try:
+        inspect.signature(task.parse).bind(answer, sample, context)
+    except TypeError:
+        _warn_of_another_parse(type(task).__name__)
+        return answer
+    return task.parse(answer, sample, context)
+
+
+@lru_cache
+def _warn_of_another_parse(class_name: str) -> None:
+    notice(f"Warning: {class_name}.parse does not take (answer, sample, context), so its answers are kept as text.")
 
 
 def has_score_batch(task: Task) -> bool:

@@ -16,6 +16,8 @@ from mmrl.data.tables import TableRow, warning_of_a_total
 
 __all__ = ["JsonLines", "Row", "read_rows", "read_text"]
 
+# `read_rows` reads a file with one of these suffixes, or says how to convert it.
+ROW_SUFFIXES = ".jsonl .ndjson .json .parquet .csv .tsv .txt .xlsx .xlsm .xls .xlsb .ods .numbers".split()
 LARGEST_ROW = 64 << 20  # characters
 DEEPEST_ROW = 64  # levels of lists and objects
 _TOO_DEEP = f"the row is nested more than {DEEPEST_ROW} deep"

@@ -92,35 +92,35 @@ def _ties(sample: Sample) -> list[bytes]:
 
     A `group` takes the place of the pages to search, so that rows which all search one corpus can be split.
     """
-    ties = [_fingerprint(media) for media in media_of(sample)]
+    ties = [fingerprint(media) for media in media_of(sample)]
     groups = []
     for column, value in sample.extra.items():
         if column.strip().lower() == "group" and value not in (None, ""):
             groups.append(ascii(f"group {value}").encode())
-    ties += groups or map(_fingerprint, sample.search_pages)
+    ties += groups or map(fingerprint, sample.search_pages)
     if not ties:
         ties.append(ascii((sample.question, sample.messages)).encode())
     return ties
 
 
-def _fingerprint(media: Any) -> bytes:
+def fingerprint(media: Any) -> bytes:
     """Identifies media by content, so that copies stay together and the split is the same wherever the data lies."""
     if not isinstance(media, Path | str):
-        return _size_and_pieces(io.BytesIO(_bytes_of(media)))
+        return size_and_pieces(io.BytesIO(_bytes_of(media)))
     path = Path(media)
     try:
         with path.open("rb") as file:
-            return _size_and_pieces(file)
+            return size_and_pieces(file)
     except OSError:
         return ascii(path.name).encode()
 
 
-def _size_and_pieces(file: BinaryIO) -> bytes:
-    """Returns a file's size and four evenly spaced pieces of it, since reading every video whole would take hours."""
+def size_and_pieces(file: BinaryIO, count: int = 4) -> bytes:
+    """Returns a file's size and some evenly spaced pieces of it, since reading every video whole would take hours."""
     size = file.seek(0, io.SEEK_END)
     last_start = max(0, size - _PIECE_BYTES)
     pieces = [b"%d " % size]
-    for thirds in range(4):
-        file.seek(last_start * thirds // 3)
+    for number in range(count):
+        file.seek(last_start * number // (count - 1))
         pieces.append(file.read(_PIECE_BYTES))
     return b"".join(pieces)

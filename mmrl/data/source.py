@@ -1,8 +1,9 @@
 """One data set of a config. Rows are parsed when they are picked, so that a large file is ready at once."""
 
 import copy
+import hashlib
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -14,7 +15,9 @@ from mmrl.core.errors import UserError, located, shortened
 from mmrl.core.rows import ALIASES, names_media, row_to_sample
 from mmrl.core.sample import IMAGE_MARKER, VIDEO_MARKER, Sample, media_and_pages
 from mmrl.core.task import Task
+from mmrl.core.text_files import open_bytes
 from mmrl.data.column_audit import ColumnAudit, TextOnlyRows, with_accepted_answers
+from mmrl.data.digests import row_text
 from mmrl.data.files import JsonLines, Row, read_rows
 from mmrl.data.holdout import held_out
 from mmrl.data.recipes import run_recipe
@@ -22,7 +25,7 @@ from mmrl.data.routing import Problem, Router
 from mmrl.data.spool import Spool
 
 # A file's row, a recipe's sample, or the error that a recipe yielded in place of a sample.
-_Item = Row | Sample | UserError
+Item = Row | Sample | UserError
 
 
 class Source:
@@ -33,7 +36,8 @@ class Source:
         self.name = config.name
         self.algorithm = AlgorithmConfig()  # The algorithm that trains on it decides whether rows need labels.
         self._router = router
-        self._rows = _open_rows(config)
+        self._recipe_text = hashlib.sha256()
+        self._rows = self._open_rows()
         self._audit = ColumnAudit()
         self._text_only = TextOnlyRows(self.name)
         self._numbers: Sequence[int] = range(len(self._rows))  # the places in `_rows` of this source's rows
@@ -79,19 +83,66 @@ class Source:
     def task(self, name: str) -> Task:
         return self._router.task(name)
 
-    def split(self) -> tuple["Source", "Source"]:
-        """Returns the rows to train on, and those that are held out."""
-        assert self.config.holdout
+    def checksum(self) -> str:
+        """Returns a hash of the source's file, or of the text of its recipe's rows."""
+        if self.config.path is None:
+            return self._recipe_text.hexdigest()
+        with open_bytes(self.config.path) as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+
+    def held_out_numbers(self, share: float, seed: int) -> set[int]:
+        """Returns the numbers of the rows that such a `holdout` takes."""
+        if not share:
+            return set()
         with located(self.name):
-            is_held = held_out(self._samples_or_none(), self.config.holdout, self.config.holdout_seed)
-        training_numbers = []
-        held_numbers = []
-        for number, held in zip(self._numbers, is_held, strict=True):
-            if held:
-                held_numbers.append(number)
-            else:
-                training_numbers.append(number)
+            is_held = held_out(self.whole()._samples_or_none(), share, seed)
+        return {number for number, held in enumerate(is_held) if held}
+
+    def split(self, held: Collection[int] | None = None) -> tuple["Source", "Source"]:
+        """Returns the rows to train on, and the others: those numbered in `held`, or else those of the `holdout`."""
+        if held is None:
+            held = self.held_out_numbers(self.config.holdout, self.config.holdout_seed)
+        training_numbers = [number for number in self._numbers if number not in held]
+        held_numbers = [number for number in self._numbers if number in held]
         return self._subset(training_numbers), self._subset(held_numbers)
+
+    @property
+    def numbers(self) -> Sequence[int]:
+        """Returns each row's number in the whole file or recipe, counted from 0."""
+        return self._numbers
+
+    def whole(self) -> "Source":
+        """Returns both sides of the split together."""
+        return self._subset(range(len(self._rows)))
+
+    def left_out(self) -> list[int]:
+        """Returns the numbers of the rows on the other side of the split."""
+        if len(self) == len(self._rows):
+            return []
+        return sorted(set(range(len(self._rows))) - set(self._numbers))
+
+    def with_router(self, router: Router) -> "Source":
+        """Returns the same rows with another router's task options."""
+        source = copy.copy(self)
+        source._router = router
+        return source
+
+    def _open_rows(self) -> JsonLines | Spool[Item]:
+        """Returns rows that can be read by index. A JSONL file is read in place, and anything else is copied first."""
+        path = self.config.path
+        if path and path.suffix.lower() == ".jsonl":
+            return JsonLines(path)
+        spool = Spool[Item]()
+        if path:
+            for row in _table_rows(path, self.name):
+                spool.append(row)
+            return spool
+        assert self.config.recipe
+        for item in run_recipe(self.config.recipe, self.name):
+            spool.append(item)
+            if isinstance(item, Sample):
+                self._recipe_text.update(row_text(item))
+        return spool
 
     def _subset(self, numbers: Sequence[int]) -> "Source":
         subset = copy.copy(self)
@@ -106,22 +157,6 @@ class Source:
                 yield None  # The mistake is reported when training picks the row.
 
 
-def _open_rows(config: SourceConfig) -> JsonLines | Spool[_Item]:
-    """Returns rows that can be read by index. A JSONL file is read in place, and anything else is copied first."""
-    if config.path and config.path.suffix.lower() == ".jsonl":
-        return JsonLines(config.path)
-    items: Iterable[_Item]
-    if config.recipe:
-        items = run_recipe(config.recipe, config.name)
-    else:
-        assert config.path is not None
-        items = _table_rows(Path(config.path), config.name)
-    spool = Spool[_Item]()
-    for item in items:
-        spool.append(item)
-    return spool
-
-
 def _table_rows(path: Path, name: str) -> Iterator[Row]:
     """Yields a file's rows, and then tells the user if some lack the media that the others have."""
     text_only = TextOnlyRows(name)
@@ -132,16 +167,19 @@ def _table_rows(path: Path, name: str) -> Iterator[Row]:
     text_only.report()
 
 
-def open_sources(config: Config, router: Router, train: bool = True) -> tuple[list[Source], list[Source]]:
+def open_sources(
+    config: Config, router: Router, train: bool = True, splits: Mapping[int, Collection[int]] | None = None
+) -> tuple[list[Source], list[Source]]:
     """Returns the training sources and the evaluation sources. Rows held out of the former join the latter.
 
-    With `train` false, a training source is opened only if it has rows to hold out.
+    With `train` false, a training source is opened only if it has rows to hold out. `splits` gives the numbers of the
+    held-out rows by a source's place in `data.train`. A resumed run keeps those, so a mended row stays on its side.
     """
     training = []
     evaluation = [Source(source_config, router) for source_config in config.data.eval]
-    for source_config in config.data.train:
+    for place, source_config in enumerate(config.data.train):
         if source_config.holdout:
-            kept, held = Source(source_config, router).split()
+            kept, held = Source(source_config, router).split((splits or {}).get(place))
             if any(source.name == held.name for source in evaluation):
                 held.name += "-held-out"
             training.append(kept)

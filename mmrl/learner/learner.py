@@ -60,6 +60,11 @@ class Learner:
         self.optimizer.restart(actor.config.train)
         self._start_average({})
 
+    def use_edited(self, actor: Actor) -> None:
+        """Takes the settings of an edited config from its actor, within the same stage."""
+        self._use_settings_of(actor)
+        self.optimizer.use_schedule(actor.config.train)
+
     def pack(self, groups: Sequence[RolloutGroup], clock: Stopwatch) -> TrainBatch:
         """Lays the groups out as micro-batches of `[prompt | c1 | ... | cG]`, and returns the first mini-batch."""
         with clock("train"), oom_hint("the training pass"):

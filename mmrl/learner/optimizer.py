@@ -26,6 +26,10 @@ class Optimizer(ABC):
     _config: TrainConfig
     _adam: torch.optim.Optimizer
 
+    def use_schedule(self, config: TrainConfig) -> None:
+        """Takes another learning rate and schedule, and keeps AdamW's state."""
+        self._config = config
+
     def restart(self, config: TrainConfig) -> None:
         """Takes a new stage's settings and zeroes AdamW's state, which would not fit another loss's gradients."""
         self._config = config

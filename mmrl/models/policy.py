@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from cachetools import LRUCache
@@ -86,6 +87,11 @@ class Policy:
         self.bans = self._bans()
         if self.average:
             self.average.bans = self.bans
+
+    @property
+    def whole_model(self) -> Any:
+        """Returns the transformers model, inside peft's wrapper if it has an adapter."""
+        return self._adapter or self.model
 
     def trainable(self) -> dict[str, nn.Parameter]:
         return {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}

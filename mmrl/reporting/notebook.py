@@ -29,6 +29,15 @@ class DrawnGroups(list[Group]):
         return groups_html(self)
 
 
+class DrawnSamples(list[Sample]):
+    """A list of samples, of which a notebook shows the first with their answers drawn."""
+
+    def _repr_html_(self) -> str:
+        left_out = len(self) - _MAX_GROUPS
+        remark = f"<p>{left_out} more are not shown.</p>" if left_out > 0 else ""
+        return "".join(map(sample_html, self[:_MAX_GROUPS])) + remark
+
+
 class Metrics(dict[str, float]):
     """A dict of metrics that a notebook shows as a table."""
 

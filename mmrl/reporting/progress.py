@@ -1,17 +1,22 @@
 """Shows reward, speed and time left: as a live bar in a terminal or a notebook, and as plain lines elsewhere."""
 
 import sys
+import time
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
 from statistics import fmean
-from typing import Any
+from typing import Any, TypeVar
 
+import rich.console
 import rich.progress
 
-from mmrl.core.console import in_a_notebook, show_line
+from mmrl.core.console import in_a_notebook, notice, show_line
 from mmrl.reporting.html import render
+
+_Row = TypeVar("_Row")
+_SECONDS_BETWEEN_LINES = 10
 
 
 class Progress:
@@ -19,6 +24,10 @@ class Progress:
 
     def update(self, metrics: Mapping[str, float]) -> None:
         """Takes the metrics of a step or of an evaluation. They must include `step`."""
+
+    def set_steps(self, steps: int) -> None:
+        """Takes the run's new length."""
+        self._steps = steps
 
     @contextmanager
     def evaluating(self, rows: int) -> Iterator[Callable[[int], None]]:
@@ -59,7 +68,7 @@ class _TerminalBar(_PlainLines):
         self._train_bar = bars.add_task("train", total=steps, completed=done, status="")
 
     def _show(self, step: int, status: str) -> None:
-        self._bars.update(self._train_bar, completed=step, status=status)
+        self._bars.update(self._train_bar, completed=step, total=self._steps, status=status)
 
     @contextmanager
     def evaluating(self, rows: int) -> Iterator[Callable[[int], None]]:
@@ -121,3 +130,19 @@ def show_progress(done: int, steps: int, visible: bool = True) -> Iterator[Progr
         )
         with bars:
             yield _TerminalBar(bars, done, steps)
+
+
+def counting_rows(rows: Iterable[_Row], total: int, visible: bool = True) -> Iterator[_Row]:
+    """Passes the rows on, and shows how many are done: as a bar in a terminal, and elsewhere as a line now and then."""
+    if visible and sys.stderr.isatty():
+        console = rich.console.Console(stderr=True)
+        yield from rich.progress.track(rows, "predict", total, console=console, transient=True)
+        return
+    start = time.monotonic()
+    last_shown = start
+    for done, row in enumerate(rows, start=1):
+        yield row
+        now = time.monotonic()
+        if visible and done < total and now - last_shown > _SECONDS_BETWEEN_LINES:
+            last_shown = now
+            notice(f"Predicted {done:,} of {total:,} rows in {timedelta(seconds=round(now - start))}.")

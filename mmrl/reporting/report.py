@@ -4,7 +4,6 @@ import base64
 import hashlib
 import importlib.resources
 import os
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from itertools import zip_longest
@@ -15,6 +14,7 @@ from markupsafe import Markup
 
 from mmrl.core.errors import UserError
 from mmrl.reporting.curves import panels
+from mmrl.reporting.held_out import HeldOutRows, gain_over_step_0
 from mmrl.reporting.html import asset, render
 from mmrl.reporting.stored_run import StoredRun
 from mmrl.run.folder import replace_file
@@ -30,7 +30,7 @@ class _Card:
 
     html: Markup
     held_out: bool
-    order: tuple[int, str, int]  # sorts the cards on the page: the latest step first, then by source and row
+    order: tuple[int, str, int]  # sorts the cards on the page: the latest step first, then by source and rank
 
 
 def write_report(folders: Sequence[Path], file: Path | None = None) -> Path:
@@ -57,6 +57,7 @@ def report_html(folders: Sequence[Path], max_bytes: int = _MAX_BYTES) -> str:
     scripts = [Markup(plotly), Markup(asset("report.js"))]
     values = {
         "runs": runs,
+        "gains": [(run.name, gain_over_step_0(run)) for run in runs],
         "sources": sorted({panel.source for panel in run_panels if panel.source}),
         "data": {
             "runs": [{"name": run.name, "stage_ends": run.stage_ends} for run in runs],
@@ -103,34 +104,20 @@ def _run_names(folders: Sequence[Path]) -> dict[Path, str]:
 def _cards(run: StoredRun, show_run_name: bool) -> Iterator[_Card]:
     """Returns the run's cards in an order such that, if only the first ones fit, they still cover the whole run."""
     training_items = []
-    items_by_row: dict[tuple[int, str, str], list[GalleryItem]] = defaultdict(list)
-    stage_ends = run.stage_ends
+    held_out = HeldOutRows(run.stage_ends)
     for item in run.gallery_items():
         if item.row is None:
             training_items.append(item)
         else:
-            _add_evaluation(items_by_row[item.row, item.source, item.id], item, stage_ends)
+            held_out.add(item)
     run_name = run.name if show_run_name else ""
-    return _interleave([_held_out_cards(items_by_row, run_name), _training_cards(training_items, run_name)])
+    return _interleave([_held_out_cards(held_out, run_name), _training_cards(training_items, run_name)])
 
 
-def _add_evaluation(row_items: list[GalleryItem], item: GalleryItem, stage_ends: Sequence[int]) -> None:
-    """Appends a held-out row's next evaluation. Only the first, the latest and those at a stage's end are kept."""
-    if row_items:
-        previous = row_items[-1]
-        is_first = len(row_items) == 1
-        stays = is_first or previous.step in stage_ends
-        if previous.step == item.step or not stays:
-            row_items.pop()
-    row_items.append(item)
-
-
-def _held_out_cards(items_by_row: dict[tuple[int, str, str], list[GalleryItem]], run_name: str) -> Iterator[_Card]:
-    """Yields a card for each held-out row, by row number, so that every source has an early one."""
-    for key in sorted(items_by_row):
-        row, source, _ = key
-        html = Markup(render("held_out.html", items=items_by_row[key], run=run_name))
-        yield _Card(html, held_out=True, order=(0, source, row))
+def _held_out_cards(held_out: HeldOutRows, run_name: str) -> Iterator[_Card]:
+    for row in held_out.rows():
+        html = Markup(render("held_out.html", row=row, run=run_name))
+        yield _Card(html, held_out=True, order=(0, row.item.source, row.rank))
 
 
 def _training_cards(items: list[GalleryItem], run_name: str) -> Iterator[_Card]:

@@ -15,12 +15,12 @@ from mmrl.rollout.loader import sweep
 _PROMPTS_AT_ONCE = 32  # bounds the decoded media in memory
 
 
-def predict(
+def score_rows(
     actor: Actor,
     sources: Sequence[Source],
     bad_rows: BadRows,
     after_batch: Callable[[int], None] = lambda _: None,
-    watch: Callable[[Source, Mapping[int, Group]], None] = lambda *_: None,
+    watch: Callable[[Source, Mapping[int, Group]], None] | None = None,
     samples: int = 0,
 ) -> list[Group]:
     """Returns all ranks' groups, in the order of the rows.
@@ -31,7 +31,8 @@ def predict(
     groups: list[Group] = []
     for source in sources:
         for batch in predictions(actor, source, bad_rows, samples):
-            watch(source, batch)
+            if watch:
+                watch(source, batch)
             for row, group in batch.items():
                 # Decoded images would fill the memory, so the row's own paths or bytes take their place.
                 group.sample = replace(group.sample, images=source.sample(row).images)

@@ -19,9 +19,10 @@ from mmrl.core.frame import Frame
 from mmrl.core.group import Context
 from mmrl.core.sample import Message, Sample
 from mmrl.core.segment import EncodedPrompt, opens_thinking
-from mmrl.core.task import Task
+from mmrl.core.task import Task, prepare_sample
 from mmrl.core.trajectory import PreparedPrompt, SampleIndex, Trajectory
 from mmrl.core.video import ResizedMedia
+from mmrl.data.augment import Augmenter
 from mmrl.data.clips import read_clip
 from mmrl.data.images import load_image
 from mmrl.data.prefetch import Decoded, worker_count
@@ -48,6 +49,7 @@ class PromptPreparer:
         self._training = training
         self._methods = [method for method in methods if type(method).demonstration is not Method.demonstration]
         self._single_turn_problem = single_turn_problem(config) if training else None
+        self._augmenter = Augmenter(config.data.augment if training else [])
         self._tool_offer = ToolOffer(family)
         self._workers = _tokenising_workers(family, config)
 
@@ -56,7 +58,10 @@ class PromptPreparer:
         family = self._family
         problem = decoded.problem
         with located(problem.sample.origin):
-            sample = _prepared_sample(decoded, rng)
+            seed = f"{self._config.train.seed} {index.key}"
+            unframed = Context(self._worded(problem.options), index.progress, self._training)
+            sample = self._moved(decoded, unframed, seed)
+            sample = _prepared_sample(problem.task, sample, rng, unframed)
             # The decoding workers resized the row's own media, which is of no use if the task has made others.
             resized = decoded.resized if sample is problem.sample else None
             decoded_images = list(sample.images)
@@ -66,7 +71,7 @@ class PromptPreparer:
             else:
                 clips = resized.clips
                 frames = decoded.frames
-            context = Context(self._worded(problem.options), index.progress, self._training, self._framed(frames))
+            context = replace(unframed, frames=self._framed(frames))
             wording_rng = copy.copy(rng)
             messages = self._messages(problem.task, sample, context, problem.verifiable, rng)
             if resized is None:
@@ -75,6 +80,7 @@ class PromptPreparer:
                 media = replace(resized, images=family.resize(sample.images, clips).images)
             else:
                 media = resized
+            media = self._augmenter.degraded(media, seed)
             demonstration = self._demonstration(problem.task, sample, context, messages, media, rng)
         encode = partial(family.encode_resized, messages, media)
         wait_for_segment = self._workers.submit(encode).result if self._workers else encode
@@ -117,6 +123,15 @@ class PromptPreparer:
             segment=segment,
             is_view=True,
         )
+
+    def _moved(self, decoded: Decoded, context: Context, seed: str) -> Sample:
+        """Returns the row's sample after any flip, crop and scale."""
+        problem = decoded.problem
+        sample = self._augmenter.moved(problem.sample, problem.task, context, seed)
+        if sample is not problem.sample and problem.verifiable:
+            # A moved label is cut to the image, which would hide that it lay outside.
+            check_label(problem.task, problem.sample, replace(context, frames=self._framed(decoded.frames)))
+        return sample
 
     def _framed(self, frames: list[Frame]) -> list[Frame]:
         """Prompts of version 1 ask every model for boxes with x first."""
@@ -215,10 +230,9 @@ def _tokenising_workers(family: Family, config: Config) -> Executor | None:
     return ThreadPoolExecutor(worker_count(config), "mmrl-tokenise")
 
 
-def _prepared_sample(decoded: Decoded, rng: Random) -> Sample:
+def _prepared_sample(task: Task, original: Sample, rng: Random, context: Context) -> Sample:
     """Calls the task's `prepare`. A sample that it makes keeps the row's identity and options."""
-    original = decoded.problem.sample
-    prepared = decoded.problem.task.prepare(original, rng)
+    prepared = prepare_sample(task, original, rng, context)
     if prepared is original:
         return original
     return replace(prepared, images=[load_image(image) for image in prepared.images], **_identity(original))

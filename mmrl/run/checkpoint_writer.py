@@ -16,6 +16,7 @@ from mmrl.core.errors import UserError
 from mmrl.distributed.cluster import Cluster
 from mmrl.run import checkpoints
 from mmrl.run.checkpoints import State
+from mmrl.run.folder import follow_umask
 
 _FILE_BYTES = 2 << 30
 _PARTS = "weights", "optimizer", "ema"
@@ -120,9 +121,10 @@ class CheckpointWriter:
         """The file gets its name last, which tells the main rank that it is whole."""
         draft = self._partial / f"{name}.draft"
         try:
-            save_file(tensors, draft)
+            save_file(tensors, draft, {name: checkpoints.checksum(tensor) for name, tensor in tensors.items()})
         finally:
             tensors.clear()  # or an error's traceback would keep them
+        follow_umask(draft)
         checkpoints.flush_to_disk(draft)
         draft.rename(self._partial / name)
 

@@ -3,7 +3,9 @@
 import json
 import math
 import os
+import shutil
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -56,21 +58,31 @@ class RunFolder:
             self._set_aside_earlier_attempt()
         for log in self.logs:
             _truncate_log(log, step)
+        # Steps after the checkpoint may have been trained by edited configs, which are undone with them.
+        undone = [file for until, file in earlier_configs(self.path).items() if until > step]
+        for file in reversed(undone):
+            file.replace(self.path / "config.yaml")
+        self.record_config(step)
+
+    def record_config(self, step: int) -> None:
+        """Writes the config by which the steps after `step` are trained, and keeps the one before if it differs."""
         config_file = self.path / "config.yaml"
-        config_bytes = self._config_yaml().encode()
-        if step > 0 and config_file.exists() and config_file.read_bytes() != config_bytes:
-            config_file.rename(self.path / f"config-until-step-{step}.yaml")
+        config_bytes = config_yaml(self._config).encode()
+        earlier_file = self.path / f"config-until-step-{step}.yaml"
+        # If that exists, the config has been changed at this step before, and no step was trained by the present one.
+        if step > 0 and config_file.exists() and config_file.read_bytes() != config_bytes and not earlier_file.exists():
+            replace_file(earlier_file, config_file.read_bytes())
         replace_file(config_file, config_bytes)
 
     def record(self, metrics: Mapping[str, float], groups: Sequence[Group]) -> None:
         """Appends a step's groups to `rollouts.jsonl`, and its metrics to `metrics.jsonl`."""
-        records = ({"step": metrics["step"]} | _group_record(group) for group in groups)
-        _append(self.path / ROLLOUTS, records)
-        _append(self.path / METRICS, [finite(metrics)])
+        records = ({"step": metrics["step"]} | group_record(group) for group in groups)
+        append_lines(self.path / ROLLOUTS, records)
+        append_lines(self.path / METRICS, [finite(metrics)])
 
     def show(self, gallery_items: Sequence[GalleryItem]) -> None:
         """Appends the items to `gallery.jsonl`, from which the report shows them."""
-        _append(self.path / GALLERY, (item.model_dump() for item in gallery_items))
+        append_lines(self.path / GALLERY, (item.model_dump() for item in gallery_items))
 
     def replace_last(self, metrics: Mapping[str, float]) -> None:
         """Replaces the last line of `metrics.jsonl`."""
@@ -79,31 +91,36 @@ class RunFolder:
         last_line = json.dumps(finite(metrics)).encode() + b"\n"
         replace_file(file, earlier_lines + newline + last_line)
 
-    def save_evaluation(self, step: int, metrics: Mapping[str, float], files: Mapping[str, Sequence[Group]]) -> Path:
-        """Writes the results of `mmrl eval`, with a JSONL file for each entry of `files`, and returns their folder.
-
-        Each evaluation gets a new folder, because two evaluations of one step may be on different data.
-        """
-        folder = _new_numbered_folder(self.path / "evaluations", f"step-{step:06}")
-        (folder / "metrics.json").write_text(json.dumps(finite(metrics), indent=1))
-        (folder / "config.yaml").write_text(self._config_yaml(), encoding="utf-8")
-        for name, groups in files.items():
-            _append(folder / f"{name}.jsonl", (_group_record(group) for group in groups))
+    def set_aside(self, *more: str) -> Path:
+        """Moves the configs, the logs and the entries named in `more` to a new `attempt-N/`, and returns that."""
+        folder = new_numbered_folder(self.path, "attempt")
+        configs = [file.name for file in earlier_configs(self.path).values()]
+        for name in ("config.yaml", *configs, "tensorboard", "wandb-id", *_LOGS, *more):
+            if (self.path / name).exists():
+                (self.path / name).rename(folder / name)
         return folder
-
-    def _config_yaml(self) -> str:
-        return yaml.safe_dump(self._config.model_dump(mode="json"), sort_keys=False)
 
     def _set_aside_earlier_attempt(self) -> None:
         """Moves the logs of an attempt that ended before its first checkpoint to `attempt-N/`."""
         metrics_file = self.path / METRICS
         if not metrics_file.exists() or metrics_file.stat().st_size == 0:
             return
-        folder = _new_numbered_folder(self.path, "attempt")
-        for name in ("config.yaml", "tensorboard", "wandb-id", *_LOGS):
-            if (self.path / name).exists():
-                (self.path / name).rename(folder / name)
+        folder = self.set_aside()
         notice(f"{self.path} has no checkpoint, so the run starts again. Its earlier logs are in {folder.name}/.")
+
+
+def config_yaml(config: Config) -> str:
+    return yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False)
+
+
+def earlier_configs(run: Path) -> dict[int, Path]:
+    """Returns the files of the configs that a run had before its present one, by their last steps, in order."""
+    files = {}
+    for file in run.glob("config-until-step-*.yaml"):
+        step = file.stem.removeprefix("config-until-step-")
+        if step.isdecimal():
+            files[int(step)] = file
+    return dict(sorted(files.items()))
 
 
 def read_metrics(run: Path, until: int) -> list[dict[str, float]]:
@@ -147,7 +164,17 @@ def replace_file(path: Path, content: bytes) -> None:
     partial.replace(path)
 
 
-def _group_record(group: Group) -> dict[str, Any]:
+def follow_umask(file: Path) -> None:
+    """Gives a file the permissions of any other new one. safetensors writes files that only their owner can read."""
+    # Asking for the umask would change it for a moment, for all threads.
+    probe = file.with_name(f".{file.name}.mode")
+    probe.touch()
+    with suppress(PermissionError):  # some network disks have no permissions to set
+        shutil.copymode(probe, file)
+    probe.unlink()
+
+
+def group_record(group: Group) -> dict[str, Any]:
     """Returns a group in the format of `rollouts.jsonl`."""
     sample = group.sample
     record: dict[str, Any] = {
@@ -177,12 +204,12 @@ def _turn_record(turn: Turn) -> dict[str, Any]:
     return {"role": turn.role, "content": markers + turn.text} | details
 
 
-def _append(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
+def append_lines(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
     with path.open("a", encoding="utf-8") as log:
         log.writelines(json.dumps(record, default=repr) + "\n" for record in records)
 
 
-def _new_numbered_folder(parent: Path, stem: str) -> Path:
+def new_numbered_folder(parent: Path, stem: str) -> Path:
     """Creates the first of STEM-1, STEM-2, ... that does not exist yet."""
     number = 1
     while (parent / f"{stem}-{number}").exists():

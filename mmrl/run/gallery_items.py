@@ -7,7 +7,7 @@ from PIL import Image
 from pydantic import BaseModel
 from rapidfuzz.distance import Levenshtein
 
-from mmrl.core.group import Completion, Group
+from mmrl.core.group import Completion, Group, is_right
 from mmrl.core.task import Task, timeout_for
 from mmrl.core.worker import Worker
 from mmrl.data.images import load_image
@@ -37,6 +37,14 @@ class Answer(BaseModel):
     picture: str = ""  # WebP in base 64
     diff: Diff = []
     strip: list[Panel] = []  # of an episode, the turns before `text`
+    verdict: Literal["right", "wrong", ""] | None = None  # empty if it has no score. The first release stored none.
+
+    @property
+    def mark(self) -> str:
+        """Returns "right", "wrong" or nothing. Without a verdict, only an accuracy of 0 or 1 leaves no doubt."""
+        if self.verdict is not None:
+            return self.verdict
+        return {0.0: "wrong", 1.0: "right"}.get(self.accuracy, "")
 
 
 class GalleryItem(BaseModel):
@@ -53,6 +61,9 @@ class GalleryItem(BaseModel):
     media: list[list[Still]] = []  # one list for each image and each video
     answers: list[Answer] = []  # the highest reward first
     fault: str = ""  # the error that kept a picture from being drawn
+    # Of a held-out row that was chosen because its accuracy has changed: the run's first answer to it, and its step.
+    first_answer: Answer | None = None
+    first_step: int = 0
 
     @property
     def reward(self) -> float:
@@ -60,6 +71,13 @@ class GalleryItem(BaseModel):
         total = sum(answer.reward * answer.count for answer in self.answers)
         count = sum(answer.count for answer in self.answers)
         return total / (count or 1)
+
+    @property
+    def change(self) -> float:
+        """Returns the accuracy that the row has gained since its first answer, or 0 if that is not stored."""
+        if self.first_answer is None or not self.answers:
+            return 0.0
+        return self.answers[0].accuracy - self.first_answer.accuracy
 
 
 def gallery_item(group: Group, task: Task) -> GalleryItem:
@@ -71,7 +89,7 @@ def gallery_item(group: Group, task: Task) -> GalleryItem:
         task=shortened(sample.task),
         id=shortened(str(sample.id)),
         prompt=shortened(group.prompt),
-        answers=[_answer(completion, count) for completion, count in distinct],
+        answers=[_answer(completion, count, group) for completion, count in distinct],
     )
     try:
         item.media = _media(group)
@@ -80,7 +98,7 @@ def gallery_item(group: Group, task: Task) -> GalleryItem:
         for index in _indices_to_draw(len(distinct)):
             completion, _ = distinct[index]
             draw_panels(item.answers[index].strip, completion, group)
-            _attach_drawing(item.answers[index], _draw(task, group, completion.answer or ""))
+            _attach_drawing(item.answers[index], draw_answer(task, group, completion.answer or ""))
     except Exception as error:
         # A task that needs a label raises ValueError for a row without one. That is expected, and not a fault.
         lacks_label = not sample.labelled and isinstance(error, ValueError)
@@ -109,7 +127,7 @@ def _indices_to_draw(answer_count: int) -> list[int]:
     return indices[:half] + indices[-half:]
 
 
-def _answer(completion: Completion, count: int) -> Answer:
+def _answer(completion: Completion, count: int, group: Group) -> Answer:
     remarks = []
     if completion.given:
         remarks.append("given")
@@ -130,7 +148,15 @@ def _answer(completion: Completion, count: int) -> Answer:
         parts={shortened(name): value for name, value in completion.parts.items()},
         remarks=remarks,
         strip=panels(completion),
+        verdict=_verdict(completion, group),
     )
+
+
+def _verdict(completion: Completion, group: Group) -> Literal["right", "wrong", ""]:
+    has_no_score = completion.unscored or not (group.sample.labelled or completion.accuracy)
+    if has_no_score or group.context.options is None:
+        return ""
+    return "right" if is_right(completion, group) else "wrong"
 
 
 def _media(group: Group) -> list[list[Still]]:
@@ -150,7 +176,7 @@ def _media(group: Group) -> list[list[Still]]:
     return media
 
 
-def _draw(task: Task, group: Group, answer: str) -> Image.Image | tuple[str, str] | None:
+def draw_answer(task: Task, group: Group, answer: str) -> Image.Image | tuple[str, str] | None:
     """Calls `task.draw` under the task's timeout, since an answer that can hang the verifier can hang `draw` too."""
     timeout = timeout_for(task, group.sample, group.context.options)
     if timeout is None or type(task).draw is Task.draw:

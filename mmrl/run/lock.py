@@ -44,5 +44,12 @@ class RunLock:
             other.release()
             other.superseded = True
 
+    def holds_the_folder(self) -> bool:
+        """Tells whether this is still the folder's holder, and the folder has been neither removed nor moved."""
+        if self.superseded or not self.release.alive:
+            return False
+        file = self._folder / ".lock"
+        return file.exists() and os.path.samestat(file.stat(), os.fstat(self._file.fileno()))
+
     def _other_holders(self) -> list["RunLock"]:
         return [lock for lock in _LOCKS if lock._folder == self._folder and lock is not self]

@@ -13,6 +13,7 @@ from mmrl.learner.learner import Learner
 from mmrl.rollout.collector import CollectorState
 from mmrl.run.callbacks import Callbacks
 from mmrl.run.checkpoints import Checkpoint, State, reading
+from mmrl.run.resuming import model_digest
 from mmrl.run.stage import Stages
 from mmrl.run.store import RunStore
 
@@ -42,12 +43,13 @@ class Recovery:
     ) -> None:
         """Starts from the store's checkpoint, if it has one."""
         self._config = config
-        self._store = store
+        self.store = store
         self._stages = stages
         self._router = router
         self._learner = learner
         self._callbacks = callbacks
         self._cluster = cluster
+        self._model_digest = model_digest(config.model.name)
         self._point: ResumePoint | None = self.capture(step=0)
         if store.checkpoint:
             self._resume(store.checkpoint)
@@ -56,10 +58,17 @@ class Recovery:
         """Raises UserError if there is none, because something irreversible has failed."""
         if self._point is None:
             raise UserError(
-                f"an update of the weights or a write to {self._store.path} failed half-way; make a new Trainer, "
+                f"an update of the weights or a write to {self.store.path} failed half-way; make a new Trainer, "
                 "which resumes from the last checkpoint"
             )
         return self._point
+
+    def has_unsaved_steps(self) -> bool:
+        return self._point is not None and self._point.step > self.store.saved_step
+
+    def unwritten_checkpoint(self) -> Checkpoint:
+        """Returns the checkpoint that `save` would write, without its tensors."""
+        return Checkpoint(self.store.path / "checkpoints" / "unwritten", self._state_of(self.current_point()))
 
     def capture(self, step: int) -> ResumePoint:
         """Returns the present state of the collector and the tasks, which `commit` can make the resume point."""
@@ -90,8 +99,8 @@ class Recovery:
                 is_shared = isinstance(error, SyncedError) if self._cluster.size > 1 else allows_saving(error)
                 if is_shared or isinstance(error, Interrupted):
                     self.save()
-            if self._store.writer:
-                self._store.writer.leave()
+            if self.store.writer:
+                self.store.writer.leave()
             raise
 
     def save(self, in_background: bool = False) -> None:
@@ -101,26 +110,26 @@ class Recovery:
         """
         point = self.current_point()
         self.finish_saving()
-        if point.step > self._store.saved_step:
+        if point.step > self.store.saved_step:
             state = self._state_of(point)
             with self.irreversible():
-                self._store.begin_save(state, self._learner.tensors())
+                self.store.begin_save(state, self._learner.tensors())
             # Such a callback may expect the trainer to be at the checkpoint's step still.
             if not in_background or self._callbacks.wait_for_saves:
                 self.finish_saving()
-        elif point.evaluated and self._store.checkpoint and not self._store.checkpoint.state.evaluated:
+        elif point.evaluated and self.store.checkpoint and not self.store.checkpoint.state.evaluated:
             # The step was saved when its evaluation was interrupted, and that has been made up for since.
             state = self._state_of(point)
             with self.irreversible():
-                self._store.replace_state(state)
+                self.store.replace_state(state)
 
     def finish_saving(self, only_if_written: bool = False) -> None:
         """Completes a save that has begun, if there is one."""
-        writer = self._store.writer
+        writer = self.store.writer
         if writer is None or (only_if_written and not writer.has_ended()):
             return
         with self.irreversible():
-            checkpoint = self._store.finish_save()
+            checkpoint = self.store.finish_save()
         self._callbacks.call(lambda callback: callback.on_save(checkpoint.step, checkpoint.folder))
 
     def begin_stage(self) -> None:
@@ -148,4 +157,6 @@ class Recovery:
             collector=point.collector,
             tasks=self._cluster.all_gather(point.task_states),
             evaluated=point.evaluated,
+            sources=run.records,
+            model_digest=self._model_digest,
         )

@@ -1,33 +1,82 @@
 """Refuses to go on from a checkpoint under settings or data that would make it a different run."""
 
-from collections.abc import Iterable, Iterator
+import hashlib
+from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any
 
+from mmrl.config.differences import differences, is_under
+from mmrl.config.relocation import is_absolute_path, places_after_a_move
 from mmrl.config.schema import Config
 from mmrl.config.stages import stage_of_step, stages_of
 from mmrl.core.console import notice
 from mmrl.core.errors import UserError
+from mmrl.data.holdout import size_and_pieces
 from mmrl.run.checkpoints import Checkpoint
-from mmrl.run.stage import StageRun
+
+_PIECES_OF_WEIGHTS = 256  # that are read of each file. A tuned copy of a model differs from it in most of them.
+_IsMove = Callable[[str, Any, Any], bool]  # takes a key with its old and its new value
 
 
 def check_settings(checkpoint: Checkpoint, config: Config) -> None:
     """The stages that have begun must be as they were. The current one may grow, and those to come may change."""
     saved_config = checkpoint.config
-    refuse_changes(saved_config, config, ["model", "train.seed", "train.optimizer"])
+    check_model(checkpoint, config, ["model"])
+    refuse_changes(saved_config, config, ["train.seed", "train.optimizer"])
     old_stages = stages_of(saved_config)
     new_stages = stages_of(config)
     reached = stage_of_step(old_stages, checkpoint.step).number
+
+    def is_move(key: str, old: Any, new: Any) -> bool:
+        is_compared_by_content = checkpoint.state.sources is not None and is_under(key, ["data.train"])
+        return is_compared_by_content or _moved_with_the_run(checkpoint, old, new)
+
     for old, new in zip(old_stages[: reached + 1], new_stages, strict=False):
         sections = ["data.train", "data.curriculum", "algorithm"]
         if old.number < reached:
             sections.append("train.steps")
-        refuse_changes(old.config, new.config, sections, new.place)
+        refuse_changes(old.config, new.config, sections, new.place, is_move)
     if stage_of_step(new_stages, checkpoint.step).number != reached:
         raise UserError(
             f"{config.output} is at step {checkpoint.step}, in stages.{reached}, and these `stages` put that step in "
             "another stage; restore them, or set another `output`"
         )
+
+
+def check_model(checkpoint: Checkpoint, config: Config, keys: Iterable[str]) -> None:
+    """These keys of `model` must be as they were. The model's folder may lie elsewhere if it has the same weights."""
+    digest_before = checkpoint.state.model_digest
+    has_same_weights = digest_before == model_digest(config.model.name)
+
+    def is_move(_key: str, old: Any, new: Any) -> bool:
+        return has_same_weights if digest_before else _moved_with_the_run(checkpoint, old, new)
+
+    refuse_changes(checkpoint.config, config, keys, is_move=is_move)
+    warn_of_other_weights(checkpoint, config.model.name)
+
+
+def warn_of_other_weights(checkpoint: Checkpoint, name: str) -> None:
+    """This is no error, since the same weights may have been saved again in other files."""
+    digest = model_digest(name)
+    if digest and checkpoint.state.model_digest not in (None, digest):
+        notice(
+            f"Warning: the weight files in {name} are not those that {checkpoint.run} began with. If they hold another "
+            "model, the checkpoint does not fit it: restore them."
+        )
+
+
+def model_digest(name: str) -> str | None:
+    """Returns a hash of pieces of a model's weight files, or None for a model that is not in a folder."""
+    if not is_absolute_path(name) or not Path(name).is_dir():
+        return None
+    digest = hashlib.sha256()
+    for path in sorted([*Path(name).glob("*.safetensors"), *Path(name).glob("*model*.bin")]):
+        try:
+            with path.open("rb") as file:
+                digest.update(size_and_pieces(file, _PIECES_OF_WEIGHTS))
+        except OSError as error:
+            raise UserError(f"model.name: cannot read {path} ({error.strerror})") from None
+    return digest.hexdigest()
 
 
 def keep_prompt_version(checkpoint: Checkpoint, config: Config) -> None:
@@ -48,35 +97,28 @@ def check_ranks(checkpoint: Checkpoint, config: Config, ranks: int) -> None:
         )
 
 
-def check_rows(checkpoint: Checkpoint, run: StageRun) -> None:
-    """Each training source must have as many rows as before, since the order of the rows depends on their number."""
-    for number, before in enumerate(checkpoint.state.rows):
-        now = len(run.sources[number])
-        if now != before:
-            raise UserError(
-                f"{run.stage.place}data.train.{number} has {now:,} rows and had {before:,} when {run.config.output} "
-                "was trained, so the run cannot find its place in them; restore the rows (a bad one can be fixed in "
-                "place), or export the run and start a new one from the export"
-            )
+def refuse_changes(
+    old: Config, new: Config, sections: Iterable[str], place: str = "", is_move: _IsMove = lambda *_: False
+) -> None:
+    """Raises UserError if the configs differ under any of the dotted keys. `place` goes before each key named.
 
-
-def refuse_changes(old: Config, new: Config, sections: Iterable[str], place: str = "") -> None:
-    """Raises UserError if the configs differ under any of the dotted keys. `place` goes before each key named."""
-    before = dict(_flatten(old.model_dump(mode="json")))
-    now = dict(_flatten(new.model_dump(mode="json")))
-    prefixes = tuple(f"{section}." for section in sections)
-    changed = [key for key in before | now if before.get(key) != now.get(key) and f"{key}.".startswith(prefixes)]
-    if changed:
-        listed = ", ".join(f"{place}{key} was {before.get(key)!r}" for key in changed)
+    Two paths do not count as a change if `is_move` says that they name the same thing.
+    """
+    sections = list(sections)
+    changes = []
+    for key, (before, now) in differences(old, new).items():
+        are_paths = is_absolute_path(before) and is_absolute_path(now)
+        if is_under(key, sections) and not (are_paths and is_move(key, before, now)):
+            changes.append(f"{place}{key} was {before!r}")
+    if changes:
         raise UserError(
-            f"{new.output} holds a run with other settings ({listed}); restore them, or set another `output`"
+            f"{new.output} holds a run with other settings ({', '.join(changes)}); restore them, or set another "
+            "`output`"
         )
 
 
-def _flatten(value: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Yields each single value with its dotted key."""
-    if not isinstance(value, dict | list):
-        yield prefix, value
-        return
-    for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-        yield from _flatten(item, f"{prefix}.{key}" if prefix else str(key))
+def _moved_with_the_run(checkpoint: Checkpoint, old: str, new: str) -> bool:
+    """Judges by the paths alone, for what the checkpoint has no digest of."""
+    if Path(old).name == Path(new).name and not Path(old).exists():
+        return True
+    return new in places_after_a_move(old, Path(checkpoint.state.config["output"]), checkpoint.run)

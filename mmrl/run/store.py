@@ -7,11 +7,13 @@ from torch import Tensor
 
 from mmrl.config.schema import Config
 from mmrl.config.stages import stages_of
+from mmrl.core.console import notice
 from mmrl.core.errors import UserError
 from mmrl.core.group import Group
 from mmrl.distributed.cluster import Cluster
 from mmrl.run.checkpoint_writer import CheckpointWriter
 from mmrl.run.checkpoints import Checkpoint, State, complete, flush_to_disk, prune
+from mmrl.run.evaluations import save_during_training, save_evaluation, undo_evaluations
 from mmrl.run.folder import RunFolder, ranked_steps, read_metrics, replace_file
 from mmrl.run.gallery_items import GalleryItem
 from mmrl.run.loggers import Loggers
@@ -72,10 +74,32 @@ class RunStore:
                 self._lock = self._folder.claim()
                 self.take_over()
             if self._lock and not self._logs_are_open:
+                undo_evaluations(self.path, steps_done)
                 self._folder.begin(steps_done)
         self._logs_are_open = True
         with self._cluster.sync_errors():
             self._loggers.open(steps_done)
+
+    def holds_the_folder(self) -> bool:
+        """Tells whether this store has written in the folder, and may go on doing so."""
+        return self._cluster.broadcast(self._logs_are_open and bool(self._lock and self._lock.holds_the_folder()))
+
+    def set_aside(self) -> None:
+        """Moves the whole run to `attempt-N/`, so that another can start in its folder."""
+        self.close_loggers()
+        with self._writing():
+            if self._cluster.is_main:
+                folder = self._folder.set_aside("checkpoints", "evaluations")
+                notice(f"The earlier Trainer has other settings, so a new run starts. Its own is saved in {folder}.")
+
+    def record_config(self, steps_done: int) -> None:
+        """Writes the config after an edit. Before the first `open` there is no need, since that writes it."""
+        if not self._logs_are_open:
+            return
+        self.open(steps_done)
+        with self._writing():
+            if self._cluster.is_main:
+                self._folder.record_config(steps_done)
 
     def close_loggers(self) -> None:
         self._loggers.close()
@@ -93,8 +117,18 @@ class RunStore:
                 self._folder.record(metrics, groups)
         self._loggers.log(int(metrics["step"]), metrics)
 
-    def record_evaluation(self, step: int, metrics: dict[str, float], items: Sequence[GalleryItem]) -> None:
-        """Merges evaluation metrics into that step's record. Step 0 has none yet, and gets its own."""
+    def keep_answers(self, config: Config, step: int, metrics: Mapping[str, float], groups: Sequence[Group]) -> None:
+        """Stores an evaluation that the user asked for, unless the folder has become another Trainer's."""
+        if self._lock and not self._lock.superseded:
+            save_evaluation(config, step, metrics, {"predictions": groups})
+
+    def record_evaluation(
+        self, step: int, metrics: dict[str, float], groups: Sequence[Group], items: Sequence[GalleryItem]
+    ) -> None:
+        """Stores every row's answer, and merges the metrics into that step's record. Step 0 gets its own."""
+        with self._writing():
+            if self._cluster.is_main:
+                save_during_training(self.path, step, metrics, groups)
         if not self.metrics or self.metrics[-1]["step"] != step:
             self.record({"step": step} | metrics, [], items)
             return

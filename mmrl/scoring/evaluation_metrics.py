@@ -10,20 +10,33 @@ from mmrl.scoring.intervals import Interval, jackknife_intervals, mean_interval
 from mmrl.scoring.metrics import EPISODE_COUNTS, Columns, by_task, prefixed, source_columns, split
 
 
+class EvaluationMetrics(dict[str, float]):
+    """An evaluation's metrics, which know what a summary of them needs."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.rows: dict[str, int] = {}  # by source
+        self.standard: dict[str, list[str]] = {}  # for each source, the names that its tasks' `metrics` gave
+
+
 def evaluation_metrics(
     groups: Sequence[Group], tasks: Mapping[str, Task], task_intervals: bool = False
-) -> dict[str, float]:
+) -> EvaluationMetrics:
     """Returns the overall accuracy, and each source's means and task metrics.
 
     Every mean has an interval. With `task_intervals`, so do the results of `Task.metrics`, such as AP. That takes
     twenty times as long as computing them once.
     """
+    metrics = EvaluationMetrics()
     if not groups:
-        return {}
+        return metrics
     accuracies = [completion.accuracy for group in groups for completion in group.completions]
-    metrics = _means_with_intervals({"eval/accuracy": accuracies})
+    metrics |= _means_with_intervals({"eval/accuracy": accuracies})
     for source, source_groups in split(groups, lambda group: group.sample.source).items():
-        metrics |= prefixed(f"eval/{source}", _source_metrics(source_groups, tasks, task_intervals))
+        source_metrics, standard = _source_metrics(source_groups, tasks, task_intervals)
+        metrics |= prefixed(f"eval/{source}", source_metrics)
+        metrics.rows[source] = len(source_groups)
+        metrics.standard[source] = standard
     return metrics
 
 
@@ -38,28 +51,17 @@ def pass_at_k_metrics(groups: Sequence[Group], ks: Sequence[int]) -> dict[str, f
     return _means_with_intervals(columns)
 
 
-def as_table(metrics: Mapping[str, float]) -> str:
-    """Formats the metrics for a terminal, one to a line, each with its interval."""
-    names = [name for name in metrics if not name.endswith(("/low", "/high"))]
-    width = max(len(name) for name in names)
-    lines = [f"{'metric':<{width}}  {'value':>9}  95% interval"]
-    for name in names:
-        interval = ""
-        if f"{name}/low" in metrics:
-            low = metrics[f"{name}/low"]
-            high = metrics[f"{name}/high"]
-            interval = f"[{low:.4f}, {high:.4f}]"
-        lines.append(f"{name:<{width}}  {metrics[name]:9.4f}  {interval}")
-    return "\n".join(lines)
-
-
-def _source_metrics(groups: Sequence[Group], tasks: Mapping[str, Task], task_intervals: bool) -> dict[str, float]:
-    """Returns one source's means, and the results of `Task.metrics` for each of its tasks."""
+def _source_metrics(
+    groups: Sequence[Group], tasks: Mapping[str, Task], task_intervals: bool
+) -> tuple[dict[str, float], list[str]]:
+    """Returns one source's means and the results of its tasks' `metrics`, and then the names of those results."""
+    standard = []
     metrics = _means_with_intervals(source_columns(groups))
     for prefix, task_groups in by_task(groups).items():
         task = tasks[task_groups[0].sample.task]
         task_values = {}
         for name, value in task.metrics(task_groups).items():
+            standard.append(prefix + name)
             repeats_a_mean = math.isclose(value, metrics.get(prefix + name, math.nan))
             if not repeats_a_mean:
                 task_values[name] = value
@@ -72,7 +74,7 @@ def _source_metrics(groups: Sequence[Group], tasks: Mapping[str, Task], task_int
             metrics.pop(f"{prefix}{name}/low", None)
             metrics.pop(f"{prefix}{name}/high", None)
             metrics |= _with_interval(prefix + name, value, intervals.get(name))
-    return metrics
+    return metrics, standard
 
 
 def _pass_at(k: int, group: Group) -> float:

@@ -1,6 +1,7 @@
 """Describe an image so well that a model which sees only the description can answer questions about it (CapRL)."""
 
 import asyncio
+from dataclasses import replace
 from functools import partial
 from random import Random
 from statistics import fmean
@@ -8,12 +9,12 @@ from typing import NamedTuple
 
 from pydantic import PositiveInt, field_validator
 
-from mmrl import Context, Judge, Message, Sample, Score, Task
-from mmrl_rewards import format_choices, parse_choice
+from mmrl import Context, Judge, Message, Move, Sample, Score, Task
+from mmrl_rewards import format_choices, parse_choice, rouge
 from mmrl_tasks.common import label_error, read_label
 
 _CANNOT_TELL = "The description does not say."
-_LABEL_FORM = 'a list of {"question": "...", "choices": ["...", "..."], "answer": "B"}'
+_LABEL_FORM = 'a list of {"question": "...", "choices": ["...", "..."], "answer": "B"}, or a caption'
 
 
 class _Question(NamedTuple):
@@ -23,31 +24,47 @@ class _Question(NamedTuple):
 
 
 class Caption(Task):
-    """Asks for a description. The label is a list of multiple-choice questions about the image."""
+    """Asks for a description. The label is a list of multiple-choice questions about the image, or a caption."""
 
     class Options(Task.Options):
-        judge: Judge  # the text-only model that answers the questions
+        judge: Judge | None = None  # the text-only model that answers the questions
         questions: PositiveInt = 8  # the most that are asked in training
 
         @field_validator("judge")
         @classmethod
-        def _refuse_unused_settings(cls, judge: Judge) -> Judge:
-            if judge.prompt is not None or judge.images:
+        def _refuse_unused_settings(cls, judge: Judge | None) -> Judge | None:
+            if judge and (judge.prompt is not None or judge.images):
                 raise ValueError("remove `prompt` and `images`, since this judge only answers questions from the text")
             return judge
 
     def check(self, sample: Sample, context: Context) -> None:
-        _questions(sample)
+        if _caption(sample) is None and _questions(sample) and context.options.judge is None:
+            raise ValueError("questions need the option `judge` in the config, with at least its `url` and `model`")
+
+    def move_label(self, sample: Sample, move: Move, context: Context) -> Sample | None:
+        """A crop may cut off what the label speaks of."""
+        return None if move.kind == "crop" else sample
 
     def prompt(self, sample: Sample, context: Context) -> str | list[Message]:
         return super().prompt(sample, context) or "Describe this image in detail."
 
     def target(self, sample: Sample, context: Context) -> str:
-        return " ".join(f"{question.text} {question.right_choice}." for question in _questions(sample))
+        return _caption(sample) or " ".join(
+            f"{question.text} {question.right_choice}." for question in _questions(sample)
+        )
+
+    def parse(self, answer: str, sample: Sample, context: Context) -> str:
+        if not any(character.isalnum() for character in answer):
+            raise ValueError("the description has no words")
+        self.check(replace(sample, answer=answer), context)
+        return answer
 
     async def verify(self, answer: str, sample: Sample, context: Context) -> Score | None:
         if not answer:
             return Score(0.0, parsed=False)
+        caption = _caption(sample)
+        if caption is not None:
+            return Score(rouge(answer, caption))
         # A group's captions get the same questions, with their choices in the same order, so that only they differ.
         rng = Random(f"{sample.id} {context.progress if context.training else 1}")
         questions = _questions(sample)
@@ -72,6 +89,13 @@ async def _is_answered(question: _Question, caption: str, judge: Judge) -> bool 
     return None if letter is None else choices[ord(letter) - ord("A")] == question.right_choice
 
 
+def _caption(sample: Sample) -> str | None:
+    """Returns the label if it is a caption, which a description is compared with word by word."""
+    label = read_label(sample)
+    is_a_broken_list = isinstance(label, str) and label.lstrip().startswith("[{")
+    return label if isinstance(label, str) and label.strip() and not is_a_broken_list else None
+
+
 def _questions(sample: Sample) -> list[_Question]:
     """Returns the label's questions. Raises ValueError if it is not a list of them."""
     label = read_label(sample)
@@ -84,7 +108,7 @@ def _questions(sample: Sample) -> list[_Question]:
         written = [" ".join(str(choice).split()) for choice in item["choices"]]
         letter = parse_choice(str(item.get("answer")), written)
         if letter is None or not 2 <= len(written) <= 25:
-            raise label_error(f"{_LABEL_FORM}, each with 2 to 25 choices and the letter of one", item)
+            raise label_error("questions that each have 2 to 25 choices, and the letter of one", item)
         choices = [line[len("A. ") :] for line in format_choices(written).splitlines()]
         questions.append(_Question(str(item["question"]), choices, choices[ord(letter) - ord("A")]))
     return questions

@@ -1,5 +1,6 @@
 """What the built-in tasks share. The names in `__all__` are public, so a task of your own may use them too."""
 
+import math
 import re
 import reprlib
 from collections.abc import Iterable, Sequence
@@ -14,6 +15,7 @@ from mmrl_rewards import Region, as_number, as_numbers, normalise_name, parse_bo
 
 __all__ = [
     "IouOptions",
+    "answer_as_label",
     "answer_for_scoring",
     "as_box",
     "box_form",
@@ -116,6 +118,22 @@ def answer_for_scoring(coordinates: Sequence[float], context: Context, image: in
     if context.training:
         return tuple(coordinates)
     return tuple(image_frame(context, image).to_original(coordinates))
+
+
+def answer_as_label(coordinates: Sequence[float], context: Context, image: int = 0) -> list[float]:
+    """Converts a box or a point that the model wrote to pixels of the original image, and cuts it to that image.
+
+    It raises ValueError for a box of which no area is left. Nothing is rounded, so the answer scores 1 on this label.
+    """
+    frame = image_frame(context, image)
+    label: list[float] = []
+    for index, value in enumerate(frame.to_original(coordinates)):
+        side = frame.size[index % 2] or math.inf  # a row without its image has no size
+        inside = float(min(max(value, 0), side))
+        label.append(int(inside) if inside.is_integer() else inside)
+    if len(label) == 4 and not (label[0] < label[2] and label[1] < label[3]):
+        raise ValueError("the box has no area inside the image")
+    return label
 
 
 def coordinate_units(context: Context) -> str:

@@ -2,13 +2,14 @@
 
 import json
 import re
+from dataclasses import replace
 from statistics import fmean
-from typing import Literal
+from typing import Any, Literal
 
 from PIL.Image import Image
 from pydantic import Field
 
-from mmrl import Context, Group, Sample, Score, Task
+from mmrl import Context, Group, Move, Sample, Score, Task
 from mmrl_rewards import (
     Region,
     as_number,
@@ -21,6 +22,7 @@ from mmrl_rewards import (
     parse_points,
 )
 from mmrl_tasks.common import (
+    answer_as_label,
     answer_for_scoring,
     check_inside_image,
     coordinate_units,
@@ -49,6 +51,15 @@ class Counting(Task):
         if context.options.reward == "points":
             check_inside_image(_true_points(sample), context)
 
+    def move_label(self, sample: Sample, move: Move, context: Context) -> Sample | None:
+        """After a crop the count is unknown, since an object may still show although its point does not."""
+        if move.kind == "crop":
+            return None
+        if not sample.labelled or context.options.reward != "points":
+            return sample
+        points = [move.coordinates(point) for point in _true_points(sample)]
+        return replace(sample, answer={"count": len(points), "points": points})
+
     def instruction(self, sample: Sample, context: Context) -> str:
         if context.options.reward == "points":
             return f'Point to each, then count: {{"points": [[x, y], ...], "count": n}}, {coordinate_units(context)}.'
@@ -64,6 +75,18 @@ class Counting(Task):
         if context.options.reward == "points":  # the points may come before a marked count
             return extract_answer(reply, think_opened=False)
         return final_answer(reply, parse_count)
+
+    def parse(self, answer: str, sample: Sample, context: Context) -> Any:
+        count = _stated_count(answer, context)
+        if count is None:
+            raise ValueError("the answer is not one count")
+        if context.options.reward != "points":
+            return count
+        points = [answer_as_label(point.coordinates, context) for point in _stated_points(answer)]
+        if len(points) != count:
+            raise ValueError(f"the answer counts {count}, but has {len(points)} points")
+        check_inside_image(points, context)
+        return {"count": count, "points": points}
 
     def verify(self, answer: str, sample: Sample, context: Context) -> Score:
         count = _stated_count(answer, context)

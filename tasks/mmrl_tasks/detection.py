@@ -2,7 +2,8 @@
 
 import io
 import json
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
+from dataclasses import replace
 from statistics import fmean
 from typing import Any, Literal, NamedTuple
 
@@ -11,10 +12,11 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 from pydantic import NonNegativeFloat
 
-from mmrl import Context, Group, Message, Sample, Score, Task
+from mmrl import Context, Group, Message, Move, Sample, Score, Task
 from mmrl_rewards import Detections, Region, as_number, final_answer, normalise_name, parse_boxes
 from mmrl_tasks.common import (
     IouOptions,
+    answer_as_label,
     answer_for_scoring,
     as_box,
     box_form,
@@ -54,6 +56,20 @@ class Detection(Task):
             raise ValueError("detection takes one image to a row")
         check_inside_image([true_object.box for true_object in _true_objects(sample)], context)
 
+    def move_label(self, sample: Sample, move: Move, context: Context) -> Sample | None:
+        """An object of which a crop leaves less than half becomes a crowd, so finding it is neither right nor wrong."""
+        if not sample.labelled:
+            return None
+        objects = []
+        for true_object in _true_objects(sample):
+            shown = move.share_shown(true_object.box)
+            moved: dict[str, Any] = {"label": true_object.label, "box": move.coordinates(true_object.box)}
+            if true_object.crowd or shown < 0.5:
+                moved["crowd"] = True
+            if shown:
+                objects.append(moved)
+        return replace(sample, answer=objects)
+
     def prompt(self, sample: Sample, context: Context) -> str | list[Message]:
         return super().prompt(sample, context) or "Detect all objects."
 
@@ -73,6 +89,27 @@ class Detection(Task):
 
     def find_answer(self, reply: str, sample: Sample, context: Context) -> str | None:
         return final_answer(reply, parse_boxes)
+
+    def parse(self, answer: str, sample: Sample, context: Context) -> Any:
+        """Leaves out copies of a box, and boxes that have no area inside the image."""
+        regions = read_boxes(answer, context)
+        if regions is None or len(sample.images) > 1:
+            raise ValueError("the answer is not a list of boxes on one image")
+        objects: list[dict[str, Any]] = []
+        for region in regions:
+            with suppress(ValueError):
+                found: dict[str, Any] = {
+                    "label": region.label or "",
+                    "box": answer_as_label(region.coordinates, context),
+                }
+                if region.confidence != 1:
+                    found["score"] = region.confidence
+                if found not in objects:
+                    objects.append(found)
+        if regions and not objects:
+            raise ValueError("no box has an area inside the image")
+        check_inside_image([item["box"] for item in objects], context)
+        return objects
 
     def verify(self, answer: str, sample: Sample, context: Context) -> Score:
         predicted = _predictions(answer, context)

@@ -1,14 +1,16 @@
 """Where is the object that this phrase describes?"""
 
 import json
-from typing import Literal, NamedTuple
+from dataclasses import replace
+from typing import Any, Literal, NamedTuple
 
 from PIL.Image import Image
 
-from mmrl import Context, Group, Sample, Score, Task
+from mmrl import Context, Group, Move, Sample, Score, Task
 from mmrl_rewards import Region, apply_threshold, as_number, box_iou, final_answer, parse_boxes, parse_points
 from mmrl_tasks.common import (
     IouOptions,
+    answer_as_label,
     answer_for_scoring,
     as_box,
     box_form,
@@ -27,6 +29,7 @@ from mmrl_tasks.common import (
 )
 
 _LOGGED_IOU_LEVELS = (0.5, 0.75, 0.9, 0.95, 0.99)
+_LEAST_SHARE_SHOWN = 0.95  # of the object after a crop. A label may overshoot the image a little.
 
 
 class _Label(NamedTuple):
@@ -50,6 +53,14 @@ class Grounding(Task):
             check_inside_image([label.box], context, label.image)
         elif not context.options.allow_absent:
             raise ValueError("`answer` is null, but the option allow_absent is off; turn it on, or remove the row")
+
+    def move_label(self, sample: Sample, move: Move, context: Context) -> Sample | None:
+        label = _label(sample) if sample.labelled else None
+        if label is None:
+            return sample if sample.labelled else None
+        if move.share_shown(label.box, label.image) < _LEAST_SHARE_SHOWN:
+            return None
+        return replace(sample, answer=_as_answer(move.coordinates(label.box, label.image), label.image, sample))
 
     def instruction(self, sample: Sample, context: Context) -> str:
         if context.options.output == "box":
@@ -84,6 +95,25 @@ class Grounding(Task):
 
     def find_answer(self, reply: str, sample: Sample, context: Context) -> str | None:
         return final_answer(reply, parse_boxes if context.options.output == "box" else parse_points)
+
+    def parse(self, answer: str, sample: Sample, context: Context) -> Any:
+        """A point becomes a box without an area, since this task's labels are boxes."""
+        regions = _regions(answer, context)
+        if regions is None or len(regions) > 1:
+            raise ValueError(f"the answer is not one {context.options.output}")
+        if not regions and not context.options.allow_absent:
+            raise ValueError("the answer is that there is no such object, but the option allow_absent is off")
+        if not regions:
+            return None
+        (region,) = regions
+        image = 0 if region.image is None and len(sample.images) <= 1 else region.image
+        if image not in range(max(1, len(sample.images))):
+            raise ValueError("the answer does not name one of the row's images")
+        assert image is not None
+        coordinates = answer_as_label(region.coordinates, context, int(image))
+        box = coordinates if len(coordinates) == 4 else coordinates * 2
+        check_inside_image([box], context, int(image))
+        return _as_answer(box, int(image), sample)
 
     def verify(self, answer: str, sample: Sample, context: Context) -> Score:
         label = _label(sample)
@@ -130,6 +160,10 @@ def _label(sample: Sample) -> _Label | None:
     if image is None or not image.is_integer() or image < 0 or (sample.images and image >= len(sample.images)):
         raise label_error('{"image": i, "box": [...]}, where i counts the row\'s images from 0', label)
     return _Label(as_box(label.get("box")), int(image))
+
+
+def _as_answer(box: list[float], image: int, sample: Sample) -> Any:
+    return {"image": image, "box": box} if len(sample.images) > 1 else box
 
 
 def _must_name_image(label: _Label, sample: Sample) -> bool:

@@ -1,12 +1,13 @@
 """What should be done next on this screen?"""
 
 import json
+from dataclasses import replace
 from typing import Any
 
 from PIL.Image import Image
 from pydantic import Field
 
-from mmrl import Context, Group, Sample, Score, Task, UserError
+from mmrl import Context, Group, Move, Sample, Score, Task, UserError
 from mmrl_rewards import (
     Action,
     Region,
@@ -17,6 +18,7 @@ from mmrl_rewards import (
     word_f1,
 )
 from mmrl_tasks.common import (
+    answer_as_label,
     answer_for_scoring,
     as_box,
     check_inside_image,
@@ -53,6 +55,15 @@ class GuiAction(Task):
             # Without either, a click anywhere, or typing anything, would be right.
             raise label_error("a click with its `box`, or typing with its `text`", label)
 
+    def move_label(self, sample: Sample, move: Move, context: Context) -> Sample | None:
+        """A screen is only scaled. A flip would mirror its text, and a crop may cut off what the action depends on."""
+        if move.kind != "scale" or not sample.labelled:
+            return None
+        label = read_label(sample)
+        if label.get("box") is None:
+            return sample
+        return replace(sample, answer=label | {"box": move.coordinates(as_box(label["box"]), _screen_index(sample))})
+
     def instruction(self, sample: Sample, context: Context) -> str:
         actions = context.options.actions
         if sample.labelled:
@@ -76,6 +87,23 @@ class GuiAction(Task):
 
     def find_answer(self, reply: str, sample: Sample, context: Context) -> str | None:
         return final_answer(reply, parse_action)
+
+    def parse(self, answer: str, sample: Sample, context: Context) -> Any:
+        """The action's point becomes a `box` without an area."""
+        action = parse_action(answer)
+        if action is None:
+            raise ValueError("the answer is not one action")
+        offered = {normalise_name(name): name for name in context.options.actions}
+        name = offered.get(action.name) or offered.get(_SYNONYMS.get(action.name, ""))
+        if name is None:
+            raise ValueError(f"the action {action.name[:40]!r} is not among the option `actions`")
+        label: dict[str, Any] = {"action": name}
+        if action.point:
+            label["box"] = answer_as_label(action.point, context, _screen_index(sample)) * 2
+        if action.text is not None:
+            label["text"] = action.text
+        self.check(replace(sample, answer=label), context)
+        return label
 
     def verify(self, answer: str, sample: Sample, context: Context) -> Score:
         action = parse_action(answer)

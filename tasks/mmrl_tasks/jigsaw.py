@@ -10,12 +10,12 @@ from dataclasses import replace
 from functools import partial
 from random import Random
 from statistics import fmean
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from PIL import Image, ImageDraw
 from pydantic import Field, PositiveInt, model_validator
 
-from mmrl import Context, Group, Sample, Score, Task, UserError, Video
+from mmrl import Context, Group, Move, Sample, Score, Task, UserError, Video
 from mmrl_rewards import (
     Region,
     apply_threshold,
@@ -28,6 +28,7 @@ from mmrl_rewards import (
 )
 from mmrl_tasks.common import (
     IouOptions,
+    answer_as_label,
     answer_for_scoring,
     as_box,
     box_form,
@@ -90,7 +91,7 @@ class Jigsaw(Task):
         elif not _true_order(sample):
             raise label_error("left out, or an order such as [2, 3, 1, 4]", sample.answer)
 
-    def prepare(self, sample: Sample, rng: Random) -> Sample:
+    def prepare(self, sample: Sample, rng: Random, context: Context | None = None) -> Sample:
         if _is_ready_made(sample):
             return sample
         options = self.Options(**sample.verifier)
@@ -98,6 +99,10 @@ class Jigsaw(Task):
             return _clips_puzzle(sample, options.clips, rng)
         makers = {"full": _full_puzzle, "pair": _pair_puzzle, "box": _box_puzzle, "pieces": _pieces_puzzle}
         return makers[options.kind](sample, options.rows, options.columns, rng)
+
+    def move_label(self, sample: Sample, move: Move, context: Context) -> Sample | None:
+        """The puzzle is made afterwards. The border that a scale adds would give the pieces' places away."""
+        return None if _is_ready_made(sample) or move.kind == "scale" else sample
 
     def instruction(self, sample: Sample, context: Context) -> str:
         kind = _kind(sample, context)
@@ -122,6 +127,20 @@ class Jigsaw(Task):
         }
         read_order = partial(parse_permutation, size=len(_true_order(sample)))
         return final_answer(reply, readers.get(_kind(sample, context), read_order))
+
+    def parse(self, answer: str, sample: Sample, context: Context) -> Any:
+        kind = _kind(sample, context)
+        label: Any
+        if kind == "pair":
+            label = parse_choice(answer, sample.choices)
+        elif kind == "box":
+            regions = read_boxes(answer, context) or []
+            label = answer_as_label(regions[0].coordinates, context) if len(regions) == 1 else None
+        else:
+            label = parse_permutation(answer, len(_true_order(sample)))
+        if label is None:
+            raise ValueError("the answer is no solution of this kind of puzzle")
+        return label
 
     def verify(self, answer: str, sample: Sample, context: Context) -> Score:
         kind = _kind(sample, context)

@@ -6,6 +6,7 @@ state, and `verify` gets each step's outcome by playing the turns again.
 
 import json
 from dataclasses import replace
+from itertools import takewhile
 from random import Random
 
 from PIL import Image, ImageDraw, ImageFont
@@ -30,7 +31,7 @@ class Keypad(Task):
         if not sample.labelled or not code or not set(code) <= set(_KEYS):
             raise label_error("a code of digits from 1 to 9", sample.answer)
 
-    def prepare(self, sample: Sample, rng: Random) -> Sample:
+    def prepare(self, sample: Sample, rng: Random, context: Context | None = None) -> Sample:
         sample = replace(sample, extra={**sample.extra, "layout": rng.getrandbits(32)})
         return replace(sample, images=[_screen(sample, step=0)], question=f"Enter the code {sample.answer}.")
 
@@ -49,6 +50,13 @@ class Keypad(Task):
 
     def find_answer(self, reply: str, sample: Sample, context: Context) -> str | None:
         return reply  # the earlier steps count even if the last turn holds no click
+
+    def parse(self, answer: str, sample: Sample, context: Context) -> str:
+        """Returns the digits that were pressed."""
+        code = "".join(takewhile(bool, _pressed_keys(sample, context)))
+        if not code:
+            raise ValueError("no key was pressed")
+        return code
 
     def verify(self, answer: str, sample: Sample, context: Context) -> Score:
         length = len(str(sample.answer))
@@ -70,17 +78,23 @@ def _own_turns(context: Context) -> list[str]:
 
 
 def _step_rewards(sample: Sample, context: Context) -> list[float]:
-    """Returns 1 for each press of the right key, and 0 for any other turn. Screen number n has frame number n."""
-    rewards = []
-    for step, (text, digit) in enumerate(zip(_own_turns(context), str(sample.answer), strict=False)):
+    """Returns 1 for each press of the right key, and 0 for any other turn."""
+    pairs = zip(_pressed_keys(sample, context), str(sample.answer), strict=False)
+    return [float(pressed == digit) for pressed, digit in pairs]
+
+
+def _pressed_keys(sample: Sample, context: Context) -> list[str]:
+    """Returns each turn's key, or "" for a turn that presses none. Screen number n has frame number n."""
+    keys = []
+    for step, text in enumerate(_own_turns(context)[: len(str(sample.answer))]):
         click = _click(text)
-        pressed = None
+        pressed = ""
         if click and click.point:
             x, y = context.frames[step].to_original(click.point)
             if min(x, y) >= 0 and max(x, y) < _COLUMNS * _KEY_SIDE:
                 pressed = _layout(sample, step)[int(y // _KEY_SIDE) * _COLUMNS + int(x // _KEY_SIDE)]
-        rewards.append(float(pressed == digit))
-    return rewards
+        keys.append(pressed)
+    return keys
 
 
 def _click(text: str) -> Action | None:

@@ -7,7 +7,7 @@ from typing import Literal
 from pydantic import Field
 from rapidfuzz.distance import Levenshtein
 
-from mmrl import Context, Group, Message, Sample, Score, Task
+from mmrl import Context, Group, Message, Move, Sample, Score, Task
 from mmrl_rewards import edit_similarity, final_answer, normalise_text
 from mmrl_tasks.common import label_error, mean_parts
 
@@ -42,6 +42,10 @@ class Ocr(Task):
         if type(sample.answer) not in (str, int):  # as a float, 9.00 has already lost its zeros
             raise label_error('text in quotes, such as "9.00"', sample.answer)
 
+    def move_label(self, sample: Sample, move: Move, context: Context) -> Sample | None:
+        """A flip would mirror the text, and a crop may cut some of it off."""
+        return sample if move.kind == "scale" else None
+
     def prompt(self, sample: Sample, context: Context) -> str | list[Message]:
         return super().prompt(sample, context) or "Read the text in the image."
 
@@ -58,6 +62,9 @@ class Ocr(Task):
             block = _ANSWER_BLOCK.fullmatch(reply.strip())
             return block[1].strip() if block else reply.strip()
         return final_answer(reply, lambda text: _normalised(_undecorated(text, label), context))
+
+    def parse(self, answer: str, sample: Sample, context: Context) -> str:
+        return _undecorated(answer, "")
 
     def verify(self, answer: str, sample: Sample, context: Context) -> Score:
         text = _normalised(_undecorated(answer, _label(sample)), context)

@@ -49,6 +49,16 @@ class TemporalGrounding(Task):
     def find_answer(self, reply: str, sample: Sample, context: Context) -> str | None:
         return final_answer(reply, parse_span)
 
+    def parse(self, answer: str, sample: Sample, context: Context) -> list[float]:
+        span = parse_span(answer)
+        if span is None:
+            raise ValueError("the answer is not one time span")
+        duration = context.frames[len(sample.images)].duration
+        start, end = [min(max(time, 0.0), duration) for time in span]
+        if start >= end:
+            raise ValueError("the span has no length inside the video")
+        return [start, end]
+
     def verify(self, answer: str, sample: Sample, context: Context) -> Score:
         span = parse_span(answer)
         true_spans = _true_spans(sample)

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat
 
-from mmrl import Completion, Context, Group, Judge, Sample, Score, Task
+from mmrl import Completion, Context, Group, Judge, Move, Sample, Score, Task
 from mmrl_rewards import (
     Quantity,
     edit_similarity,
@@ -115,6 +115,10 @@ class Vqa(Task):
                     raise label_error("the letter or the text of one of `choices`", label.text)
                 raise label_error(f"a {label.kind}", label.text)
 
+    def move_label(self, sample: Sample, move: Move, context: Context) -> Sample | None:
+        """A crop may cut off what the question is about."""
+        return None if move.kind == "crop" else sample
+
     def instruction(self, sample: Sample, context: Context) -> str:
         kind = context.options.kind or ("choice" if sample.choices else None)
         if kind is None and context.options.reveal_kind:
@@ -149,6 +153,20 @@ class Vqa(Task):
             return next((value for value in values if value is not None), None)
 
         return final_answer(reply, read)
+
+    def parse(self, answer: str, sample: Sample, context: Context) -> str:
+        """Returns the plainest label on which the answer would be right."""
+        options = context.options
+        kind = options.kind or ("choice" if sample.choices else None)
+        if answer and kind in ("judge", "free_form"):
+            return answer
+        for text in _possible_labels(answer, kind, sample):
+            label = _Label(text, kind or _guess_kind(text))
+            # Maths is not compared, since there is no deadline here.
+            verdict = _Verdict(1.0, True) if label.kind == "math" else _compare(answer, label, sample, context)
+            if verdict and verdict.accuracy == 1:
+                return text
+        raise ValueError(f"the answer cannot be read as a {kind or 'short answer'}")
 
     def verify(self, answer: str, sample: Sample, context: Context) -> Score | Awaitable[float | None]:
         if context.options.kind == "judge":
@@ -186,6 +204,22 @@ def _labels(sample: Sample, options: Any) -> list[_Label]:
             text = extract_answer(text) or text
         labels.append(_Label(text, options.kind or ("choice" if sample.choices else _guess_kind(text))))
     return labels
+
+
+def _possible_labels(answer: str, kind: str | None, sample: Sample) -> list[str]:
+    """Returns the texts that may stand for an answer, the plainest first."""
+    bare = answer.strip().removesuffix(".")
+    labels = [bare, answer.strip()]
+    if kind == "choice":
+        labels = [parse_choice(answer, sample.choices) or ""]
+    elif kind == "class":
+        labels = [*sample.choices, *labels]
+    elif kind == "yes_no":
+        labels = ["yes", "no"]
+    elif kind in ("number", "regression") and _guess_kind(bare) != "number":
+        quantity = parse_quantity(answer)
+        labels = [f"{float(quantity.value):.15g}", bare] if quantity else []
+    return [label for label in labels if label]
 
 
 def _guess_kind(label: str) -> str:

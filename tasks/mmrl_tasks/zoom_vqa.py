@@ -3,8 +3,9 @@
 import json
 import math
 from collections.abc import Awaitable
+from dataclasses import replace
 
-from mmrl import Context, Observation, Sample, Score, UserError
+from mmrl import Context, Move, Observation, Sample, Score, UserError
 from mmrl_rewards import final_answer, parse_boxes
 from mmrl_tasks.common import as_box, box_form, box_key, check_inside_image, coordinate_units, read_boxes, written_box
 from mmrl_tasks.vqa import Vqa
@@ -26,6 +27,12 @@ class ZoomVqa(Vqa):
         super().check(sample, context)
         if sample.extra.get("region"):
             check_inside_image([as_box(sample.extra["region"])], context)
+
+    def move_label(self, sample: Sample, move: Move, context: Context) -> Sample | None:
+        moved = super().move_label(sample, move, context)
+        if moved is None or not sample.extra.get("region"):
+            return moved
+        return replace(moved, extra={**sample.extra, "region": move.coordinates(as_box(sample.extra["region"]))})
 
     def instruction(self, sample: Sample, context: Context) -> str:
         if len(sample.images) != 1:

@@ -1,5 +1,6 @@
 """What each paper's method does in a real step. Gradients are compared with autograd on the stock model."""
 
+import gc
 import math
 import runpy
 from pathlib import Path
@@ -64,9 +65,13 @@ def test_reweight_favours_the_reward_that_moves_and_resumes():
     factor = 2 / (1 + math.exp((0.05 / 0.45 - 1) / 0.5))
     assert trainer.metrics[-1]["reweight/task"] == pytest.approx(factor, abs=1e-5)
     assert groups[0].rewards[0] == pytest.approx(factor + (2 - factor) * 0.4, abs=1e-5)
-    resumed = mmrl.Trainer(trainer.config)
+    config = trainer.config
+    third_step = trainer.metrics[-1]
+    del trainer  # or it would save its third step for the next one
+    gc.collect()
+    resumed = mmrl.Trainer(config)
     resumed.step()
-    assert resumed.metrics[-1]["reweight/task"] == trainer.metrics[-1]["reweight/task"]
+    assert (resumed.steps_done, resumed.metrics[-1]["reweight/task"]) == (3, third_step["reweight/task"])
 
 
 @pytest.mark.parametrize(

@@ -71,9 +71,8 @@ def test_a_held_out_share_is_evaluated_and_never_trained_on():
     config = make_config("data.train.0.holdout=0.25", "train.steps=3", "train.prompts_per_step=8")
     assert "eval/colours/accuracy" in mmrl.train(config).metrics[0]
     mmrl.evaluate(config)
-    trained, evaluated = (
-        {row["id"] for row in read_jsonl(path)} for path in ["run/rollouts.jsonl", *Path().rglob("predictions.jsonl")]
-    )
+    trained = {row["id"] for row in read_jsonl("run/rollouts.jsonl")}
+    evaluated = {row["id"] for path in Path().rglob("predictions.jsonl") for row in read_jsonl(path)}
     assert (len(trained | evaluated), bool(evaluated), trained & evaluated) == (16, True, set())
 
 

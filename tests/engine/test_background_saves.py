@@ -28,9 +28,9 @@ def disk(monkeypatch):
     """No file is written until this event is set."""
     event = threading.Event()
 
-    def stalling(tensors, path):
+    def stalling(tensors, path, metadata):
         assert event.wait(30)
-        save_file(tensors, path)
+        save_file(tensors, path, metadata)
 
     monkeypatch.setattr("mmrl.run.checkpoint_writer.save_file", stalling)
     yield event
@@ -70,9 +70,9 @@ def test_the_folder_is_named_without_the_trainers_help(disk):
 def test_a_full_buffer_makes_training_wait(monkeypatch):
     written = []
 
-    def slowly(tensors, path):
+    def slowly(tensors, path, metadata):
         time.sleep(0.3)
-        written.append(save_file(tensors, path))
+        written.append(save_file(tensors, path, metadata))
 
     monkeypatch.setattr("mmrl.run.checkpoint_writer.save_file", slowly)
     seen = {}
@@ -82,10 +82,10 @@ def test_a_full_buffer_makes_training_wait(monkeypatch):
 
 
 def test_a_write_that_fails_in_the_background_stops_the_run_and_spoils_nothing(monkeypatch):
-    def full(tensors, path):
+    def full(tensors, path, metadata):
         if complete(Path("run")):
             raise OSError("No space left on device")
-        save_file(tensors, path)
+        save_file(tensors, path, metadata)
 
     monkeypatch.setattr("mmrl.run.checkpoint_writer.save_file", full)
     with pytest.raises(mmrl.UserError, match=r"cannot write .*step-000004 \(No space"):

@@ -306,7 +306,7 @@ def test_the_runs_own_config_cannot_hide_a_change_and_is_kept_when_one_is_allowe
 
 
 def test_an_interrupted_evaluation_does_not_cost_the_checkpoint(monkeypatch):
-    def interrupt():
+    def interrupt(**_):
         raise KeyboardInterrupt
 
     trainer = Trainer(make_config(HELD_OUT))
@@ -329,7 +329,7 @@ def test_an_evaluation_that_was_made_up_for_is_not_run_again(steps, monkeypatch)
     trainer = Trainer(config)
     trainer.step()
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(trainer, "_evaluate", lambda: 1 / 0)
+        patch.setattr(trainer, "_evaluate", lambda **_: 1 / 0)
         trainer.step()
     for _ in range(2):
         Trainer(config, [Counting()]).step()

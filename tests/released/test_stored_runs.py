@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import mmrl
-from helpers import read_jsonl, run_cli
+from helpers import noise, read_jsonl, run_cli
 from mmrl.training.checkpoints import FORMAT, Checkpoint
 
 HERE = Path(__file__).parent
@@ -36,3 +36,12 @@ def test_it_reports_evaluates_and_exports(run):
     evaluation = run_cli("eval", run / "config.yaml", "output=moved")
     assert evaluation.code == 0 and list(run.glob("evaluations/step-000003-*/metrics.json"))
     assert run_cli("export", run, "-o", "model").code == 0 and Path("model/model.safetensors").exists()
+
+
+def test_it_is_known_by_its_folder_alone_and_can_be_compared_and_asked(run):
+    assert "has no stored answers" in run_cli("compare", run).err
+    assert [run_cli("eval", run, *step).code for step in ([], ["--step", 0])] == [0, 0]
+    assert "(2) moved@3" in run_cli("compare", run).out
+    noise(64, 64).save("a.png")
+    assert mmrl.predict(run, "a.png", question="How many?")[0].completion
+    assert mmrl.train(run).steps_done == 4

@@ -132,7 +132,7 @@ def test_a_caption_is_unscored_if_one_question_gets_no_letter(server):
 
 
 def test_caption_refuses_bad_labels_and_unused_settings(server):
-    for label in ["a cat", [], [{"question": "Which?", "choices": ["cat", "dog"], "answer": "C"}]]:
+    for label in ["", '[{"question": "cut off', [], [{"question": "Which?", "choices": ["cat", "dog"], "answer": "C"}]]:
         with pytest.raises(UserError, match="`answer`"):
             Scoring("caption", judge=server.settings).group(answer=label)
     with pytest.raises(UserError, match="remove `prompt` and `images`"):

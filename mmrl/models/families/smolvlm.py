@@ -120,6 +120,9 @@ class SmolVLM(SharingFamily):
         pixels.max_image_size = {"longest_edge": tile}
         pixels.size = type(pixels.size)(longest_edge=longest)
         pixels.do_resize = pixels.do_image_splitting = longest > tile
+        frames = getattr(processor, "video_processor", None)
+        if frames is not None:  # the processor has one number of tokens for a tile and for a frame
+            frames.max_image_size = {"longest_edge": tile}
         return processor
 
     def _require_native_tiles(self, key: str, max_pixels: int) -> None:

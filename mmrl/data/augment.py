@@ -1,0 +1,185 @@
+"""Applies `data.augment` to a training row, with torchvision's transforms.
+
+Flips, crops and scales act on the original images, since the label must move with them. Colour, noise and blur act on
+the resized pictures, where they cost little and are not averaged away.
+"""
+
+import math
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from random import Random
+from typing import Any
+
+import torch
+from PIL.Image import Image
+from torchvision.transforms import v2
+
+from mmrl.config.data import AugmentationConfig
+from mmrl.core.console import notice
+from mmrl.core.group import Context
+from mmrl.core.move import Move, Rectangle
+from mmrl.core.reward import reward_uses
+from mmrl.core.sample import Sample
+from mmrl.core.task import Task
+from mmrl.core.video import ResizedMedia
+
+_MOVES = ("flip", "crop", "scale")
+_CROP_ATTEMPTS = 10  # to find one that the task takes, such as one that keeps a grounding row's object whole
+_LARGEST_NOISE = 0.25  # the standard deviation at strength 1, as a share of white
+_LARGEST_BLUR = 0.01  # the standard deviation at strength 1, as a share of the longer side
+# An underscore counts as a space, since class names have them.
+_SIDE = re.compile(
+    r"(?<![a-z])(?:(?:top|bottom|upper|lower)?(?:left|right)|(?:north|south)?(?:east|west)|(?:counter|anti)?clockwise)"
+    r"(?:most|wards?|hand|ern)?(?![a-z])|[左右]|[顺逆]时针",
+    re.IGNORECASE,
+)
+_PLACE = re.compile(
+    r"(?<![a-z])(?:top|bottom|upper|lower|middle|cent(?:re|er|ral)|corner|edge|half)(?:most)?(?![a-z])|[上下中角]",
+    re.IGNORECASE,
+)
+_COORDINATES = re.compile(r"[\[(]\s*[\d.]+\s*,\s*[\d.]+|<(?:box|point)|\bx1?\s*=\s*\"?\d")
+
+
+class Augmenter:
+    """Each augmentation takes its random numbers from the row's seed and its own place in the list."""
+
+    def __init__(self, augmentations: Sequence[AugmentationConfig]) -> None:
+        self._augmentations = augmentations
+        self._reported: set[tuple[str, str, str]] = set()
+
+    def moved(self, sample: Sample, task: Task, context: Context, seed: str) -> Sample:
+        """Returns the sample after its flips, crops and scales, or the same object if it gets none."""
+        for augmentation, rng in self._chosen(seed):
+            if augmentation.name not in _MOVES or not (sample.images or sample.videos):
+                continue
+            obstacle = _obstacle(sample, augmentation.name, context)
+            moved = None if obstacle else _moved(sample, task, context, augmentation, rng)
+            if moved is None:
+                self._report(sample, augmentation.name, obstacle or f"task {sample.task} cannot keep its label true")
+            else:
+                sample = moved
+        return sample
+
+    def degraded(self, media: ResizedMedia, seed: str) -> ResizedMedia:
+        """Returns the media after its changes of colour, noise and blur. All pictures of a row change alike."""
+        for augmentation, rng in self._chosen(seed):
+            if augmentation.name in _MOVES:
+                continue
+            change = _degradation(augmentation, rng)
+            clips = [replace(clip, frames=[change(frame) for frame in clip.frames]) for clip in media.clips]
+            media = replace(media, images=[change(image) for image in media.images], clips=clips)
+        return media
+
+    def _chosen(self, seed: str) -> list[tuple[AugmentationConfig, Random]]:
+        chosen = []
+        for place, augmentation in enumerate(self._augmentations):
+            rng = Random(f"augment {seed} {place}")
+            if rng.random() < augmentation.probability:
+                chosen.append((augmentation, rng))
+        return chosen
+
+    def _report(self, sample: Sample, name: str, reason: str) -> None:
+        if (sample.source, name, reason) not in self._reported:
+            self._reported.add((sample.source, name, reason))
+            notice(f"data.augment: {sample.origin} and rows like it get no {name}, since {reason}.")
+
+
+def _obstacle(sample: Sample, name: str, context: Context) -> str | None:
+    """Returns why something besides the label would no longer fit the moved images, or None."""
+    options = context.options
+    if sample.videos or sample.search_pages:
+        return "its videos or search pages would not move"
+    if sample.completion is not None:
+        return "its `completion` would not move"
+    if any(use.name == "closer_look" and use.arguments["region"] for use in reward_uses(options)):
+        return "the region that closer_look asks for would not move"
+    asked = [sample.question, *(message.content for message in sample.messages), *sample.choices]
+    if any(_COORDINATES.search(text) for text in asked):
+        return "its text holds coordinates"
+    wordings = [sample.system or "", options.instruction or "", *options.prompts]
+    text = "\n".join([*asked, *wordings, *_texts_in(sample.answer)])
+    if _SIDE.search(text):
+        return "its text says left or right"
+    if name != "flip" and _PLACE.search(text):
+        return "its text names a place in the image"
+    return None
+
+
+def _texts_in(label: Any) -> list[str]:
+    if isinstance(label, dict):
+        label = list(label.values())
+    if isinstance(label, list | tuple):
+        return [text for item in label for text in _texts_in(item)]
+    return [label] if isinstance(label, str) else []
+
+
+def _moved(
+    sample: Sample, task: Task, context: Context, augmentation: AugmentationConfig, rng: Random
+) -> Sample | None:
+    for _ in range(_CROP_ATTEMPTS if augmentation.name == "crop" else 1):
+        move = _random_move(sample.images, augmentation, rng)
+        moved = task.move_label(sample, move, context)
+        if moved is not None:
+            images = [_moved_image(image, move, number) for number, image in enumerate(sample.images)]
+            return replace(moved, images=images)
+    return None
+
+
+def _random_move(images: Sequence[Image], augmentation: AugmentationConfig, rng: Random) -> Move:
+    wholes = [(0, 0, image.width, image.height) for image in images]
+    if augmentation.name == "flip":
+        return Move("flip", wholes, wholes)
+    side_share = 1 - rng.uniform(0, augmentation.strength)
+    offset_shares = (rng.random(), rng.random())
+    parts = [_part_of(image, side_share, offset_shares) for image in images]
+    return Move("crop", parts, wholes) if augmentation.name == "crop" else Move("scale", wholes, parts)
+
+
+def _part_of(image: Image, side_share: float, offset_shares: tuple[float, float]) -> Rectangle:
+    width = max(1, round(image.width * side_share))
+    height = max(1, round(image.height * side_share))
+    left = round((image.width - width) * offset_shares[0])
+    top = round((image.height - height) * offset_shares[1])
+    return left, top, left + width, top + height
+
+
+def _moved_image(image: Image, move: Move, number: int) -> Image:
+    moved: Image
+    if move.kind == "flip":
+        moved = v2.functional.horizontal_flip(image)
+    elif move.kind == "crop":
+        left, top, right, bottom = move.before[number]
+        moved = v2.functional.resized_crop(image, top, left, bottom - top, right - left, [image.height, image.width])
+    else:
+        left, top, right, bottom = move.after[number]
+        shrunk = v2.functional.resize(image, [bottom - top, right - left])
+        moved = v2.functional.pad(shrunk, [left, top, image.width - right, image.height - bottom], fill=128)
+    return moved
+
+
+def _degradation(augmentation: AugmentationConfig, rng: Random) -> Callable[[Image], Image]:
+    strength = augmentation.strength
+    amount = rng.uniform(0.1, 1) * strength
+    seed = rng.getrandbits(63)
+
+    def transform_for(image: Image) -> Any:
+        if augmentation.name == "colour":  # The hue stays, so that "the red circle" stays true.
+            return v2.ColorJitter(brightness=strength, contrast=strength, saturation=strength)
+        if augmentation.name == "noise":
+            as_floats = v2.ToDtype(torch.float32, scale=True)
+            as_bytes = v2.ToDtype(torch.uint8, scale=True)
+            noise = v2.GaussianNoise(sigma=amount * _LARGEST_NOISE)
+            return v2.Compose([v2.PILToTensor(), as_floats, noise, as_bytes, v2.ToPILImage()])
+        sigma = amount * _LARGEST_BLUR * max(image.size)
+        radius = min(math.ceil(3 * sigma), min(image.size) - 1)
+        return v2.GaussianBlur(2 * radius + 1, sigma)
+
+    def change(image: Image) -> Image:
+        # torchvision takes its random numbers from torch's global generator.
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            changed: Image = transform_for(image)(image)
+        return changed
+
+    return change

@@ -1,0 +1,98 @@
+"""What a checkpoint keeps of a training source: enough to know its rows again, and to ask as they did."""
+
+import json
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from pydantic import BaseModel
+
+from mmrl.core.addresses import without_addresses
+from mmrl.core.errors import UserError
+from mmrl.core.sample import Message, Sample
+from mmrl.data.digests import row_digest
+from mmrl.data.source import Source
+
+_MOST_ROWS = 2000  # that are read of a source, so that a large one is still ready at once
+
+
+class UsualRow(BaseModel):
+    """What all rows of one task in one source have in common. A field in which they differ is left empty."""
+
+    source: str
+    task: str
+    has_videos: bool = False
+    question: str = ""
+    messages: list[Message] = []
+    system: str | None = None
+    choices: list[str] = []
+    tools: list[Any] = []
+    verifier: dict[str, Any] = {}
+    questions_differ: bool = False
+    example: str = ""  # one row's question, if they do
+
+
+class SourceRecord(BaseModel):
+    """Describes all of a source's rows, the held-out ones included."""
+
+    checksum: str  # of its file, or of the text of all of its recipe's rows
+    digests: dict[int, str]  # of evenly spaced rows, by their numbers. A row that cannot be used has none.
+    held_out: list[int]  # the numbers of the rows that are not trained on
+    usual_rows: list[UsualRow]
+
+    @classmethod
+    def of(cls, source: Source) -> "SourceRecord":
+        whole = source.whole()
+        count = min(len(whole), _MOST_ROWS)
+        samples = {}
+        for place in range(count):
+            number = place * len(whole) // count
+            try:
+                samples[number] = whole.sample(number)
+            except UserError:
+                continue  # it is reported when training picks it
+        return cls(
+            checksum=source.checksum(),
+            digests={number: row_digest(sample) for number, sample in samples.items()},
+            held_out=source.left_out(),
+            usual_rows=_usual_rows(source.name, list(samples.values())),
+        )
+
+
+def _usual_rows(source_name: str, samples: Sequence[Sample]) -> list[UsualRow]:
+    samples_by_task = defaultdict(list)
+    for sample in samples:
+        if sample.task:
+            samples_by_task[sample.task].append(sample)
+    usual_rows = []
+    for task, task_samples in samples_by_task.items():
+        first, *others = [_prompt_fields(sample) for sample in task_samples]
+        shared = {}
+        for name, value in first.items():
+            # A value that JSON cannot hold would keep the checkpoint from being written.
+            if all(other[name] == value for other in others) and _is_json(value):
+                shared[name] = value
+        if "question" not in shared or "messages" not in shared:
+            shared |= {"question": "", "messages": [], "questions_differ": True, "example": first["question"][:200]}
+        has_videos = bool(task_samples[0].videos)
+        usual_rows.append(UsualRow(source=source_name, task=task, has_videos=has_videos, **shared))
+    return usual_rows
+
+
+def _prompt_fields(sample: Sample) -> dict[str, Any]:
+    return {
+        "question": str(sample.question),
+        "messages": [vars(message) for message in sample.messages],
+        "system": sample.system,
+        "choices": [str(choice) for choice in sample.choices],
+        "tools": list(sample.tools),
+        "verifier": without_addresses(sample.verifier),
+    }
+
+
+def _is_json(value: Any) -> bool:
+    try:
+        json.dumps(value)
+    except (TypeError, ValueError):
+        return False
+    return True

@@ -1,0 +1,189 @@
+"""Compares models by their stored answers to the same rows. The first is the baseline."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from mmrl.core.errors import UserError, suggestion
+from mmrl.reporting.entrants import Entrant, RowKey, shared_rows
+from mmrl.run.evaluations import StoredAnswer
+from mmrl.scoring.paired import Scores, paired_interval
+
+_OWN_METRICS = ("accuracy", "reward", "format", "length")
+_SEED = "train.seed"
+_ROUNDING = 1e-9  # of a mean over seeds
+
+
+@dataclass
+class ChangedRow:
+    id: str
+    source: str
+    before: float
+    after: float
+    # These two are None for a mean over several seeds.
+    completion_before: str | None
+    completion_after: str | None
+
+
+@dataclass
+class Result:
+    """One model's figures on one source. The baseline has none of those after `spread`."""
+
+    source: str | None  # None stands for all sources together
+    rows: int
+    mean: float
+    spread: float | None  # the standard deviation of the seeds' means
+    difference: float | None = None
+    low: float | None = None
+    high: float | None = None
+    gained: int | None = None  # the number of rows that score higher than under the baseline
+    lost: int | None = None
+
+
+@dataclass
+class Model:
+    """One step of one run, or of several runs that differ only in their seed."""
+
+    name: str
+    step: int
+    seeds: list[int]
+    evaluations: list[str]  # a folder for each seed
+    config: dict[str, Any]  # the keys in which any two of the compared models differ
+    rows_left_out: int  # that it has answered, but that are unscored or that another has not answered
+    results: list[Result] = field(default_factory=list)
+    gained: list[ChangedRow] = field(default_factory=list)  # the largest change first
+    lost: list[ChangedRow] = field(default_factory=list)
+
+
+@dataclass
+class Comparison:
+    metric: str
+    paired_by: str  # "content", or "id" if an evaluation has no digests
+    models: list[Model]
+
+
+def compare(entrants: Sequence[Entrant], metric: str = "accuracy") -> Comparison:
+    """`metric` is accuracy, reward, format, length, or a part of the scores such as iou."""
+    answers = _with_metric(shared_rows(entrants), metric)
+    scores = np.array([[_value(answer, metric) for answer in own.values()] for own in answers], dtype=np.float64)
+    teams = _by_seed(entrants)
+    settings = _differing([entrants[team[0]].settings for team in teams], with_seed=all(len(t) == 1 for t in teams))
+    rows = list(answers[0].values())
+    models = []
+    for team, config in zip(teams, settings, strict=True):
+        members = [entrants[number] for number in team]
+        model = Model(
+            name=_common_name(members),
+            step=members[0].evaluation.step,
+            seeds=[member.settings[_SEED] for member in members],
+            evaluations=[str(member.evaluation.folder) for member in members],
+            config=config,
+            rows_left_out=len(members[0].answers) - len(rows),
+        )
+        baseline = None if team is teams[0] else scores[teams[0]]
+        model.results = _results(rows, scores[team], baseline)
+        if baseline is not None:
+            are_single = len(team) == len(teams[0]) == 1
+            own_rows = list(answers[team[0]].values())
+            _list_changes(model, rows, own_rows, baseline.mean(axis=0), scores[team].mean(axis=0), are_single)
+        models.append(model)
+    has_digests = all(answer.digest for entrant in entrants for answer in entrant.answers)
+    return Comparison(metric, "content" if has_digests else "id", models)
+
+
+def _with_metric(answers: list[dict[RowKey, StoredAnswer]], metric: str) -> list[dict[RowKey, StoredAnswer]]:
+    """Keeps the rows whose task has such a part. In a mixture, the others would count as zeros."""
+    if metric in _OWN_METRICS:
+        return answers
+    keys = [key for key in answers[0] if any(metric in own[key].completions[0].parts for own in answers)]
+    if not keys:
+        parts = {name for own in answers for answer in own.values() for name in answer.completions[0].parts}
+        raise UserError(f"--metric: no row has a score named {metric!r}; {suggestion(metric, {*_OWN_METRICS, *parts})}")
+    tasks = {answers[0][key].task for key in keys}
+    return [{key: answer for key, answer in own.items() if answers[0][key].task in tasks} for own in answers]
+
+
+def _value(answer: StoredAnswer, metric: str) -> float:
+    completion = answer.completions[0]
+    if metric in _OWN_METRICS:
+        return float(getattr(completion, metric))
+    return completion.parts.get(metric, 0.0)  # an answer that could not be read has no parts
+
+
+def _by_seed(entrants: Sequence[Entrant]) -> list[list[int]]:
+    """Returns the entrants' numbers, with those together that differ in their seed and in nothing else."""
+    teams: list[list[int]] = []
+    for number, entrant in enumerate(entrants):
+        for team in teams:
+            if all(_differ_only_in_seed(entrant, entrants[member]) for member in team):
+                team.append(number)
+                break
+        else:
+            teams.append([number])
+    return teams
+
+
+def _differ_only_in_seed(first: Entrant, second: Entrant) -> bool:
+    if first.evaluation.step != second.evaluation.step or first.settings[_SEED] == second.settings[_SEED]:
+        return False
+    return first.settings | {_SEED: 0} == second.settings | {_SEED: 0}
+
+
+def _differing(settings: Sequence[Mapping[str, Any]], with_seed: bool) -> list[dict[str, Any]]:
+    keys = dict.fromkeys(key for own in settings for key in own if with_seed or key != _SEED)
+    differing = [key for key in keys if any(own.get(key) != settings[0].get(key) for own in settings)]
+    return [{key: own.get(key) for key in differing} for own in settings]
+
+
+def _common_name(members: Sequence[Entrant]) -> str:
+    if len(members) == 1:
+        return members[0].name
+    start = os.path.commonprefix([member.name for member in members])  # noqa: RUF071  (of names, not paths)
+    return f"{start}*@{members[0].evaluation.step}"
+
+
+def _results(rows: Sequence[StoredAnswer], scores: Scores, baseline: Scores | None) -> list[Result]:
+    """Returns the figures of all rows and then, if there are several sources, of each."""
+    sources = list(dict.fromkeys(row.source for row in rows))
+    results = []
+    for source in [None, *sources] if len(sources) > 1 else [None]:
+        chosen = np.array([source in (None, row.source) for row in rows])
+        own = scores[:, chosen]
+        spread = float(own.mean(axis=1).std(ddof=1)) if len(own) > 1 else None
+        result = Result(source, int(chosen.sum()), float(own.mean()), spread)
+        if baseline is not None:
+            changes = own.mean(axis=0) - baseline[:, chosen].mean(axis=0)
+            low, high = paired_interval(baseline[:, chosen], own)
+            result.difference = float(changes.mean())
+            result.low = low if np.isfinite(low) else None
+            result.high = high if np.isfinite(high) else None
+            result.gained = int((changes > _ROUNDING).sum())
+            result.lost = int((changes < -_ROUNDING).sum())
+        results.append(result)
+    return results
+
+
+def _list_changes(
+    model: Model,
+    baseline_rows: Sequence[StoredAnswer],
+    own_rows: Sequence[StoredAnswer],
+    before: Scores,
+    after: Scores,
+    with_completions: bool,
+) -> None:
+    for place in np.argsort(-abs(after - before), kind="stable"):
+        change = after[place] - before[place]
+        if abs(change) <= _ROUNDING:
+            break
+        row = ChangedRow(
+            id=own_rows[place].id,
+            source=own_rows[place].source,
+            before=float(before[place]),
+            after=float(after[place]),
+            completion_before=baseline_rows[place].completions[0].turns[-1].content if with_completions else None,
+            completion_after=own_rows[place].completions[0].turns[-1].content if with_completions else None,
+        )
+        (model.gained if change > 0 else model.lost).append(row)

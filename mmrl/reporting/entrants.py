@@ -1,0 +1,143 @@
+"""Finds what `mmrl compare` compares: for each `RUN` or `RUN@STEP`, a stored evaluation and the settings behind it."""
+
+import os
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from mmrl.config.differences import differences, is_under, single_values
+from mmrl.config.loading import read_values
+from mmrl.config.schema import Config
+from mmrl.config.stages import stage_of_step, stages_of
+from mmrl.config.validation import validate
+from mmrl.core.errors import UserError, located
+from mmrl.data.digests import canonical
+from mmrl.run.evaluations import StoredAnswer, StoredEvaluation, stored_evaluations
+from mmrl.run.folder import earlier_configs, ranked_steps, read_metrics
+
+RowKey = tuple[str, str, int]  # a source, what identifies the row, and how many copies of it came before
+_WITHOUT_EFFECT = ("output", "logging")
+_WHAT_AN_EVALUATION_USES = ("model", "tasks", "rollout.max_new_tokens", "rollout.max_turns", "data.prompt_version")
+
+
+@dataclass(frozen=True)
+class Entrant:
+    """One model's answers, from one evaluation."""
+
+    name: str
+    evaluation: StoredEvaluation
+
+    @cached_property
+    def answers(self) -> list[StoredAnswer]:
+        return self.evaluation.answers()
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        """Returns the config that trained the step, by dotted keys, and what the evaluation has overridden in it."""
+        evaluation = self.evaluation
+        own_file = evaluation.folder / "config.yaml"
+        trained = _config_of_step(evaluation.run, evaluation.step) or _stored_config(own_file)
+        settings = {key: value for key, value in single_values(trained).items() if not is_under(key, _WITHOUT_EFFECT)}
+        if own_file.is_file():
+            stage = stage_of_step(stages_of(trained), evaluation.step)
+            for key, (_, value) in differences(stage.config, _stored_config(own_file)).items():
+                if is_under(key, _WHAT_AN_EVALUATION_USES):
+                    settings[f"evaluated with {key}"] = value
+        return settings
+
+
+def find_entrants(names: Sequence[str]) -> list[Entrant]:
+    """Of several evaluations of one step, it takes the latest that has rows in common with the others."""
+    first_choices, *other_choices = [_choices(name) for name in names]
+    for first in first_choices:
+        entrants = [first]
+        for choices in other_choices:
+            fitting = (choice for choice in choices if shared_rows([*entrants, choice])[0])
+            entrant = next(fitting, None)
+            if entrant is None:
+                break
+            entrants.append(entrant)
+        else:
+            return entrants
+    raise UserError(
+        f"{', '.join(names)} have no evaluated row in common; evaluate each on the same rows, as in "
+        "mmrl eval RUN --step N data.eval=rows.jsonl"
+    )
+
+
+def shared_rows(entrants: Sequence[Entrant]) -> list[dict[RowKey, StoredAnswer]]:
+    """Returns each entrant's scored answers to the rows that all of them have, under the same keys in one order."""
+    has_digests = all(answer.digest for entrant in entrants for answer in entrant.answers)
+    shared_sources = set.intersection(*({answer.source for answer in entrant.answers} for entrant in entrants))
+    # An id means something only within its source, whereas a digest is the same under any name.
+    by_source = bool(shared_sources) or not has_digests
+    keyed = [_keyed(entrant.answers, has_digests, by_source) for entrant in entrants]
+    keys = [key for key in keyed[0] if all(key in answers for answers in keyed)]
+    return [{key: answers[key] for key in keys} for answers in keyed]
+
+
+def _keyed(answers: Sequence[StoredAnswer], by_digest: bool, by_source: bool) -> dict[RowKey, StoredAnswer]:
+    copies = Counter[tuple[str, str]]()
+    keyed = {}
+    for answer in answers:
+        source = answer.source if by_source else ""
+        identity = answer.digest if by_digest else canonical([answer.id, answer.answer])
+        if not answer.completions[0].unscored:
+            keyed[source, identity, copies[source, identity]] = answer
+        copies[source, identity] += 1
+    return keyed
+
+
+def _choices(name: str) -> list[Entrant]:
+    """Returns the evaluations that a name may mean, the latest first."""
+    named_evaluation = StoredEvaluation.at(Path(name))
+    if named_evaluation:
+        return [Entrant(os.path.normpath(name), named_evaluation)]
+    folder, step = name, "last"
+    if "@" in name and not Path(name).is_dir():
+        folder, step = name.rsplit("@", 1)
+    run = Path(folder)
+    if not run.is_dir():
+        raise UserError(f"there is no folder {run}; give a run's `output`, or RUN@STEP for one of its steps")
+    evaluations = stored_evaluations(run)
+    steps = sorted({evaluation.step for evaluation in evaluations})
+    if not steps:
+        raise UserError(
+            f"{run} has no stored answers; `mmrl eval {run}` makes them, and --step 0 those before training"
+        )
+    number = _step_number(run, step, steps)
+    return [Entrant(f"{run}@{number}", found) for found in reversed(evaluations) if found.step == number]
+
+
+def _step_number(run: Path, step: str, evaluated: Sequence[int]) -> int:
+    if step == "last":
+        return evaluated[-1]
+    if step == "best":
+        config = _config_of_step(run, evaluated[-1])
+        ranked = ranked_steps(read_metrics(run, evaluated[-1]), config.train.best_metric) if config else []
+        step = str(ranked[0]) if ranked else step
+    if not step.isdecimal() or int(step) not in evaluated:
+        advice = f", or make them with `mmrl eval {run} --step {step}`" if step.isdecimal() else ""
+        raise UserError(
+            f"{run} has no stored answers of step {step}; choose from {', '.join(map(str, evaluated))}{advice}"
+        )
+    return int(step)
+
+
+def _config_of_step(run: Path, step: int) -> Config | None:
+    """Returns None for a folder that has only been evaluated in."""
+    files = [file for until, file in earlier_configs(run).items() if step <= until]
+    file = files[0] if files else run / "config.yaml"
+    return _stored_config(file) if file.is_file() else None
+
+
+def _stored_config(file: Path) -> Config:
+    """Reads a config without running its plugins."""
+    if not file.is_file():
+        raise UserError(f"there is no file {file}, nor a config.yaml in its run folder; restore one")
+    values, _ = read_values(file)
+    with located(str(file)):
+        return validate(Config, values)

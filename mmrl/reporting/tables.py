@@ -1,0 +1,134 @@
+"""Lays out an evaluation or a comparison as plain text for a terminal."""
+
+import json
+import textwrap
+from collections.abc import Mapping, Sequence
+
+from mmrl.reporting.comparison import ChangedRow, Comparison, Model, Result
+from mmrl.scoring.evaluation_metrics import EvaluationMetrics
+
+_WIDTH = 100
+_TROUBLES = ("parse_failures", "truncated", "unfinished", "unscored", "verifier_errors", "bad_rows")
+_ROWS_SHOWN = 3  # of those gained, and of those lost
+_LONGEST_COMPLETION = 32
+
+
+def summary_table(metrics: EvaluationMetrics) -> str:
+    """Shows each source's accuracy and its task's standard metrics, and any sign of trouble."""
+    rows = [["source", "rows", "accuracy", "95% interval"]]
+    others = [[""]]
+    for source, count in metrics.rows.items():
+        prefix = f"eval/{source}/"
+        names = [*metrics.standard[source], *_pass_rates(metrics, prefix)]
+        names += [name for name in _TROUBLES if metrics.get(prefix + name)]
+        rows.append([source, f"{count:,}", *_with_interval(metrics, f"{prefix}accuracy")])
+        others.append([f"{name}={metrics[prefix + name]:.3g}" for name in names])
+    if len(metrics.rows) > 1:
+        rows.append(["all", f"{sum(metrics.rows.values()):,}", *_with_interval(metrics, "eval/accuracy")])
+        others.append([f"{name}={metrics['eval/' + name]:.3g}" for name in _pass_rates(metrics, "eval/")])
+    aligned = _aligned(rows)
+    indent = max(map(len, aligned)) + 2
+    lines = []
+    for start, figures in zip(aligned, others, strict=True):
+        first, *rest = textwrap.wrap("  ".join(figures), max(30, _WIDTH - indent)) or [""]
+        lines += [f"{start:<{indent}}{first}".rstrip(), *(" " * indent + line for line in rest)]
+    return "\n".join([*lines, "--all shows every metric, each with its interval."])
+
+
+def full_table(metrics: Mapping[str, float]) -> str:
+    """Shows the metrics one to a line, each with its interval."""
+    names = [name for name in metrics if not name.endswith(("/low", "/high"))]
+    rows = [[name, *_with_interval(metrics, name)] for name in names]
+    return "\n".join(_aligned([["metric", "value", "95% interval"], *rows]))
+
+
+def comparison_table(comparison: Comparison) -> str:
+    """Shows which models are compared and how they differ, their figures, and the rows that changed the most."""
+    models = comparison.models
+    labels = [f"({number})" for number in range(1, len(models) + 1)]
+    lines = []
+    for label, model in zip(labels, models, strict=True):
+        lines += _introduction(label, model)
+
+    rows = [["", "source", "rows", comparison.metric, "vs (1)", "95% interval", "gained", "lost"]]
+    for place in range(len(models[0].results)):
+        rows += [[label, *_cells(model.results[place])] for label, model in zip(labels, models, strict=True)]
+    if len(models) == 1:
+        rows = [row[:4] for row in rows]
+    lines += ["", *_aligned(rows, left=2)]
+
+    if len(models) == 2:
+        lines += _changed_rows("Gained", models[1].gained) + _changed_rows("Lost", models[1].lost)
+    return "\n".join(lines + _remarks(comparison))
+
+
+def _introduction(label: str, model: Model) -> list[str]:
+    seeds = f", seeds {', '.join(map(str, model.seeds))}" if len(model.seeds) > 1 else ""
+    indent = " " * (len(label) + 1)
+    settings = [
+        f"{indent}{key}: {_short(json.dumps(value, ensure_ascii=False), 70)}" for key, value in model.config.items()
+    ]
+    return [f"{label} {model.name}{seeds}", *settings]
+
+
+def _cells(result: Result) -> list[str]:
+    mean = f"{result.mean:.3f}" if result.spread is None else f"{result.mean:.3f} +- {result.spread:.3f}"
+    cells = [result.source or "all", f"{result.rows:,}", mean]
+    if result.difference is None:
+        return [*cells, "", "", "", ""]
+    interval = "unknown" if result.low is None else f"[{result.low:+.3f}, {result.high:+.3f}]"
+    return [*cells, f"{result.difference:+.3f}", interval, f"{result.gained:,}", f"{result.lost:,}"]
+
+
+def _changed_rows(title: str, rows: Sequence[ChangedRow]) -> list[str]:
+    if not rows:
+        return []
+    lines = ["", f"{title} the most:"]
+    for row in rows[:_ROWS_SHOWN]:
+        line = f"  {row.source}, row {_short(row.id, 40)}: {row.before:.3g} -> {row.after:.3g}"
+        if row.completion_before is not None and row.completion_after is not None:
+            texts = [repr(_short(text, _LONGEST_COMPLETION)) for text in (row.completion_before, row.completion_after)]
+            line += f"  {' -> '.join(texts)}"
+        lines.append(line)
+    return lines
+
+
+def _remarks(comparison: Comparison) -> list[str]:
+    remarks = []
+    if any(len(model.seeds) > 1 for model in comparison.models):
+        remarks.append("+- is the standard deviation over seeds.")
+    elif len(comparison.models) > 1:
+        remarks.append("The interval covers the choice of rows, but not the luck of one seed.")
+    for number, model in enumerate(comparison.models, start=1):
+        if model.rows_left_out:
+            remarks.append(f"({number}) has {model.rows_left_out:,} more rows, which are not scored for all models.")
+    if comparison.paired_by == "id":
+        remarks.append("An evaluation is from an earlier release, so rows are paired by their id and label alone.")
+    return ["", *remarks] if remarks else []
+
+
+def _pass_rates(metrics: Mapping[str, float], prefix: str) -> list[str]:
+    names = [name.removeprefix(prefix) for name in metrics if name.startswith(f"{prefix}pass@")]
+    return [name for name in names if "/" not in name]
+
+
+def _with_interval(metrics: Mapping[str, float], name: str) -> list[str]:
+    if f"{name}/low" not in metrics:
+        return [f"{metrics[name]:.4f}", ""]
+    return [f"{metrics[name]:.4f}", f"[{metrics[f'{name}/low']:.4f}, {metrics[f'{name}/high']:.4f}]"]
+
+
+def _aligned(rows: Sequence[Sequence[str]], left: int = 1) -> list[str]:
+    """Returns the rows as lines, with the first `left` columns flush left and the others flush right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = []
+    for row in rows:
+        cells = [cell.ljust(width) for cell, width in zip(row[:left], widths[:left], strict=True)]
+        cells += [cell.rjust(width) for cell, width in zip(row[left:], widths[left:], strict=True)]
+        lines.append("  ".join(cells).rstrip())
+    return lines
+
+
+def _short(text: str, length: int) -> str:
+    """Keeps the end of a long text, since that is where an answer or a file's name is."""
+    return text if len(text) <= length else f"...{text[3 - length :]}"

@@ -1,0 +1,154 @@
+"""Stores each evaluation's metrics and every row's answer under `evaluations/`, and reads them back."""
+
+import json
+import re
+import shutil
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, Field, ValidationError
+
+from mmrl.config.schema import Config
+from mmrl.core.console import notice
+from mmrl.core.errors import UserError, located
+from mmrl.core.group import Completion, Group, is_right
+from mmrl.data.digests import row_digest
+from mmrl.data.files import read_rows
+from mmrl.run.folder import append_lines, config_yaml, finite, group_record, new_numbered_folder
+from mmrl.run.logs import damaged
+
+_FOLDER = "evaluations"
+_DURING_TRAINING = "evaluations/during-training"
+_PREDICTIONS = "predictions.jsonl"
+_FOLDER_NAME = re.compile(r"step-(\d+)(?:-(\d+))?")
+
+
+class _StoredTurn(BaseModel):
+    content: str
+
+
+class StoredCompletion(BaseModel, allow_inf_nan=False):
+    turns: list[_StoredTurn] = Field(min_length=1)
+    answer: str | None
+    reward: float
+    accuracy: float
+    format: float
+    length: int
+    parsed: bool
+    truncated: bool
+    parts: dict[str, float]
+    unscored: bool = False
+
+    def completion(self) -> Completion:
+        """Returns the completion, with only the last turn of an episode."""
+        return Completion(self.turns[-1].content, **self.model_dump(exclude={"turns"}))
+
+
+class StoredAnswer(BaseModel):
+    """One line of `predictions.jsonl`."""
+
+    id: str
+    source: str
+    task: str
+    answer: Any = None  # the row's label
+    digest: str = ""  # of the row's content. The first release stored none.
+    completions: list[StoredCompletion] = Field(min_length=1)
+
+
+@dataclass(frozen=True)
+class StoredEvaluation:
+    folder: Path
+    run: Path
+    step: int
+
+    @classmethod
+    def at(cls, folder: Path) -> "StoredEvaluation | None":
+        """Returns the evaluation that this folder holds, if it holds one."""
+        name = _FOLDER_NAME.fullmatch(folder.name)
+        runs = [parent.parent for parent in folder.absolute().parents[:2] if parent.name == _FOLDER]
+        if not name or not runs or not (folder / _PREDICTIONS).is_file():
+            return None
+        return cls(folder, runs[0], int(name[1]))
+
+    def answers(self) -> list[StoredAnswer]:
+        answers = []
+        for row in read_rows(self.folder / _PREDICTIONS):
+            with located(row.place):
+                record = dict(row)
+                if record.get("version", 1) != 1:
+                    raise UserError(f"this has format version {record['version']!r}; upgrade mmrl to open it")
+            try:
+                answers.append(StoredAnswer.model_validate(record))
+            except ValidationError:
+                raise damaged(row.place) from None
+        return answers
+
+
+def stored_evaluations(run: Path, only_during_training: bool = False) -> list[StoredEvaluation]:
+    """Returns a run's evaluations by step. Those of one step are in the order in which they were made."""
+    folders = list(run.glob(f"{_DURING_TRAINING}/step-*"))
+    if not only_during_training:
+        folders += run.glob(f"{_FOLDER}/step-*")
+    found = [StoredEvaluation.at(folder) for folder in folders]
+    return sorted([evaluation for evaluation in found if evaluation], key=_order)
+
+
+def save_during_training(run: Path, step: int, metrics: Mapping[str, float], groups: Sequence[Group]) -> None:
+    """Writes one of the evaluations that the run makes by itself. Each step has at most one."""
+    folder = run / _DURING_TRAINING / f"step-{step:06}"
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
+    _write(folder, metrics, {"predictions": groups})
+
+
+def save_evaluation(
+    config: Config, step: int, metrics: Mapping[str, float], files: Mapping[str, Sequence[Group]]
+) -> Path | None:
+    """Writes an evaluation that the user asked for, with a JSONL file for each entry of `files`.
+
+    Each gets a new folder, because two evaluations of one step may be on different data. If the run folder cannot be
+    written, the results must still be shown, so that only gives a warning and None.
+    """
+    assert config.output
+    try:
+        folder = new_numbered_folder(config.output / _FOLDER, f"step-{step:06}")
+        (folder / "config.yaml").write_text(config_yaml(config), encoding="utf-8")
+        _write(folder, metrics, files)
+    except OSError as error:
+        notice(f"Warning: the answers are not saved, since {config.output} cannot be written ({error.strerror}).")
+        return None
+    return folder
+
+
+def undo_evaluations(run: Path, step: int) -> None:
+    """Moves the evaluations of later steps to `evaluations/undone-N/`, since those steps will be trained anew."""
+    undone = [evaluation.folder for evaluation in stored_evaluations(run) if evaluation.step > step]
+    if step == 0:  # the new attempt may be of another model, or on other rows
+        undone += run.glob(f"{_DURING_TRAINING}/step-000000")
+    if undone:
+        aside = new_numbered_folder(run / _FOLDER, "undone")
+        for folder in undone:
+            folder.rename(aside / folder.name)
+
+
+def _write(folder: Path, metrics: Mapping[str, float], files: Mapping[str, Sequence[Group]]) -> None:
+    (folder / "metrics.json").write_text(json.dumps(finite(metrics), indent=1))
+    for name, groups in files.items():
+        partial = folder / f".{name}.partial"  # so that a kill leaves no file with only some of the rows
+        append_lines(partial, (_answer_record(group) for group in groups))
+        partial.rename(folder / f"{name}.jsonl")
+
+
+def _answer_record(group: Group) -> dict[str, Any]:
+    record = group_record(group)
+    for stored, completion in zip(record["completions"], group.completions, strict=True):
+        stored["right"] = is_right(completion, group)
+    return record | {"digest": row_digest(group.sample)}
+
+
+def _order(evaluation: StoredEvaluation) -> tuple[int, int]:
+    name = _FOLDER_NAME.fullmatch(evaluation.folder.name)
+    assert name
+    return evaluation.step, int(name[2] or 0)
