@@ -155,6 +155,21 @@ def episodes(stage, *overrides):
     return resume(stage, *EPISODES, *overrides)
 
 
+def in_a_session(stage):
+    """A callback, which only the main rank has, edits the config. Then the model predicts, and is handed over."""
+
+    class Editing(mmrl.Callback):
+        def on_step(self, step, metrics, groups):
+            trainer.config.train.learning_rate = 0.02
+
+    trainer = mmrl.Trainer(run_config(stage, "train.save_every=0"), [Editing()])
+    for _ in range(3):
+        trainer.step()
+    samples = [*colours(3), mmrl.Sample(images=["absent.png"])]
+    completions = [row.completion for row in trainer.predict(samples)]
+    return [completions, trainer.metrics[-1]["learning_rate"], mmrl.Trainer(trainer.config).steps_done]
+
+
 def every_method(stage, lora):
     return resume(stage, EVERY_METHOD, f"model.lora={lora}")
 

@@ -18,6 +18,7 @@ from rank_cases import (
     OPEN_METHODS,
     SHARDED_VARIANTS,
     VARIANTS,
+    in_a_session,
     numbers_as_reasoning,
     run_config,
     saved_weights,
@@ -46,6 +47,7 @@ METHODS = [
 OPEN = [("open_methods", 0, "null"), ("open_methods", 3, "null"), ("open_methods", 3, "{rank: 3}")]
 PLAYED = [("episodes", 0), ("episodes", 2, "model.train_vision=true"), ("episodes", 3, "model.train_vision=true")]
 OTHERS = [("shared_scoring",), ("one_verifier_stops",), ("own_json",), ("fewer_prompts_than_ranks", 3)]
+OTHERS += [("in_a_session", 0), ("in_a_session", 3)]
 
 
 @pytest.fixture(scope="module")
@@ -78,6 +80,11 @@ def test_two_ranks_sample_train_and_evaluate_as_one_process_does(two, stage):
         assert read_jsonl(theirs / log) == read_jsonl(f"run/{log}") != []
     for found, expected in zip(timeless(theirs), timeless("run"), strict=True):
         assert {key: found[key] for key in expected} == pytest.approx(expected, rel=1e-3, abs=1e-5)
+
+
+@pytest.mark.parametrize("stage", [0, 3])
+def test_edits_predictions_and_a_handover_are_as_in_one_process(two, stage):
+    assert two.of("in_a_session", stage) == [in_a_session(0)] * 2
 
 
 @pytest.mark.parametrize("case", METHODS, ids=str)

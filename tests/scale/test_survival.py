@@ -14,7 +14,7 @@ import pytest
 import torch
 import yaml
 
-from helpers import read_jsonl, settings
+from helpers import noise, read_jsonl, run_cli, settings
 from mmrl.run.checkpoints import Checkpoint, complete
 from processes import TESTS, kill, running, wait_until
 from rank_cases import HELD_OUT, saved_weights, timeless
@@ -167,3 +167,24 @@ def test_torchrun_starts_it_too(tmp_path):
         assert process.wait(120) == 0
     assert (tmp_path / "log").read_text().count('"eval/accuracy"') == 1
     assert len(read_jsonl(tmp_path / "run/evaluations/step-000002-1/predictions.jsonl")) == 5
+
+
+def test_a_sweep_that_is_stopped_goes_on_and_its_run_predicts_on_two_ranks(tmp_path):
+    command(tmp_path)
+    mmrl = [sys.executable, "-m", "mmrl"]
+    sweep = [*mmrl, "sweep", "c.yaml", HELD_OUT, "--seeds", 2, "-o", "grid"]
+    with running(sweep, tmp_path / "log") as process:
+        wait_until(lambda: steps_shown(tmp_path) >= 3, process, tmp_path / "log")
+        process.send_signal(signal.SIGTERM)
+        assert process.wait(60) == 128 + signal.SIGTERM and os.listdir("grid") == ["seed=0"]
+    with running(sweep, tmp_path / "log") as process:
+        assert process.wait(300) == 0
+    log = (tmp_path / "log").read_text()
+    assert "Resuming after step" in log and f"grid/seed=*@{STEPS}, seeds 0, 1" in log
+
+    for number in range(3):
+        noise(64, 64, number).save(f"{number}.png")
+    predict = ["predict", "grid/seed=1", "0.png", "1.png", "2.png", "--draw", "drawn", "--force", "-o"]
+    with running([*mmrl, *predict, "two.jsonl", "--set", "distributed.processes=2"], tmp_path / "log") as process:
+        assert process.wait(120) == 0 and len(os.listdir("drawn")) == 3
+    assert run_cli(*predict, "one.jsonl").code == 0 and read_jsonl("two.jsonl") == read_jsonl("one.jsonl")
