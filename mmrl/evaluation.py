@@ -21,7 +21,7 @@ from mmrl.rollout.predictions import score_rows
 from mmrl.run.checkpoints import Checkpoint, complete
 from mmrl.run.evaluations import save_evaluation
 from mmrl.run.resuming import check_model, keep_prompt_version
-from mmrl.run.row_changes import trained_rows_among
+from mmrl.run.row_changes import held_out_as_in_training, trained_rows_among
 from mmrl.scoring.evaluation_metrics import EvaluationMetrics, evaluation_metrics, pass_at_k_metrics
 from mmrl.scoring.metrics import prefixed
 
@@ -54,8 +54,7 @@ def evaluate_step(
     _, sources = open_sources(config, router, train=False)
     if not sources:
         raise UserError("data.eval: there is nothing to evaluate; add a source, or a `holdout` to one in data.train")
-    if checkpoint:
-        _refuse_trained_rows(checkpoint, sources)
+    sources = [_untrained_rows(config, checkpoint, source) for source in sources]
     bad_rows.look_over(sources)
     actor = load_actor(config, checkpoint, router, cluster)
     files = {"predictions": score_rows(actor, sources, bad_rows)}
@@ -125,14 +124,17 @@ def first_checkpoint(run: Path) -> Checkpoint | None:
     return Checkpoint(folders[min(folders)]) if folders else None
 
 
-def _refuse_trained_rows(checkpoint: Checkpoint, sources: Sequence[Source]) -> None:
-    begun = [stage for stage in stages_of(checkpoint.config) if stage.start < checkpoint.step]
-    trained = [source for stage in begun for source in stage.config.data.train]
-    for source in sources:
-        problem = trained_rows_among(source, trained)
-        if not problem:
-            continue
-        if any(source.config.splits_like(other) for other in begun[-1].config.data.train):
-            notice(f"Warning: {problem} in an earlier stage, so their scores are too high.")
-        else:
-            raise UserError(f"{problem}; restore those two settings, or name other rows in data.eval")
+def _untrained_rows(config: Config, checkpoint: Checkpoint | None, source: Source) -> Source:
+    """Returns a source's rows as the run held them out. Raises UserError if the checkpoint was trained on some."""
+    if checkpoint is None:  # the model before training has seen none, but is compared on the same rows
+        assert config.output
+        first = first_checkpoint(config.output)
+        return held_out_as_in_training(first, source)[0] if first else source
+    source, problem = held_out_as_in_training(checkpoint, source)
+    if problem:
+        raise UserError(f"{problem}; restore those settings, or name other rows in data.eval")
+    ended = [stage for stage in stages_of(checkpoint.config)[:-1] if stage.end < checkpoint.step]
+    problem = trained_rows_among(source, [trained for stage in ended for trained in stage.config.data.train])
+    if problem:
+        notice(f"Warning: {problem} in an earlier stage, so their scores are too high.")
+    return source

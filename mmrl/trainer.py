@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -159,6 +160,7 @@ class Trainer:
 
     def evaluate(self) -> dict[str, float]:
         """Returns the current weights' metrics on the current stage's `data.eval`, and stores each row's answer."""
+        self._callbacks.refuse_on_one_rank("evaluate")
         self._apply_edits()
         groups, metrics = self._evaluate(for_the_report=False)
         if groups:
@@ -169,6 +171,7 @@ class Trainer:
         self, samples: Input | Iterable[Input], task: str | None = None, question: str | None = None
     ) -> list[Sample]:
         """Does what `mmrl.predict` does, with the current weights."""
+        self._callbacks.refuse_on_one_rank("predict")
         self._apply_edits()
         run = self._stages.current
         usual_rows = [row for record in run.records for row in record.usual_rows]
@@ -179,6 +182,7 @@ class Trainer:
 
     def save(self) -> Path:
         """Writes a checkpoint of the last finished step, unless there is one, and returns its folder."""
+        self._callbacks.refuse_on_one_rank("save")
         if not self.steps_done:
             raise UserError("no step has been trained, so there is nothing to save yet")
         if self.steps_done > self._store.saved_step:
@@ -187,15 +191,15 @@ class Trainer:
         assert self._store.checkpoint
         return self._store.checkpoint.folder
 
-    @property
+    @cached_property
     def model(self) -> Any:
         """Returns the transformers model that is being trained, or with LoRA the peft model. It is not a copy."""
         return self._actor.policy.whole_model
 
-    @property
+    @cached_property
     def processor(self) -> Any:
         """Returns the model's transformers processor, set to the run's pixel limits."""
-        return self._actor.family.users_processor
+        return self._actor.family.limited_processor()
 
     def dataframe(self) -> "DataFrame":
         """Returns `metrics` as a table with a row for each step."""
@@ -216,13 +220,13 @@ class Trainer:
         edited = self._cluster.broadcast(self.config if self.config != self._config_as_applied else None)
         if edited is None:
             return False
-        with located("trainer.config"):
-            config = load_config(edited)
         stage_number = self._stages.current.stage.number
-        changes = check_edit(self._config, config, stage_number, self.steps_done, self._actor.sampler.is_external)
+        with self._cluster.sync_errors(), located("trainer.config"):
+            config = load_config(edited)
+            changes = check_edit(self._config, config, stage_number, self.steps_done, self._actor.sampler.is_external)
         if changes:
             self._recovery.finish_saving()
-            with located("trainer.config"):
+            with self._cluster.sync_errors(), located("trainer.config"):
                 self._stages.use_edited(config, self._actor)
             with self._recovery.irreversible():
                 vars(self._config).update(vars(config))  # in place, since the store and the recovery hold it too

@@ -170,6 +170,18 @@ def in_a_session(stage):
     return [completions, trainer.metrics[-1]["learning_rate"], mmrl.Trainer(trainer.config).steps_done]
 
 
+def a_callback_oversteps(line):
+    class Overstepping(mmrl.Callback):
+        def on_step(self, step, metrics, groups):
+            exec(line, {"trainer": trainer})
+
+    trainer = mmrl.Trainer(run_config(0, "train.save_every=0"), [Overstepping()])
+    try:
+        trainer.train()
+    except mmrl.UserError as error:
+        return [str(error), Checkpoint.latest(trainer.config.output).step]
+
+
 def every_method(stage, lora):
     return resume(stage, EVERY_METHOD, f"model.lora={lora}")
 

@@ -8,12 +8,15 @@ from contextlib import suppress
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
+from PIL import Image
+
 from mmrl.core.errors import UserError
+from mmrl.core.images import UNREADABLE
 from mmrl.core.sample import Sample
 from mmrl.data.files import parse_json, read_text
 from mmrl.data.source import Source
 from mmrl.run.folder import replace_file
-from mmrl_rewards import normalise_name
+from mmrl_rewards import as_number, normalise_name
 
 
 class CocoResults:
@@ -24,12 +27,14 @@ class CocoResults:
         self._unknown_classes = Counter[str]()
         # For each file name, the parts of each path that ends in it, with that image's id.
         self._images: dict[str, list[tuple[tuple[str, ...], Any]]] = defaultdict(list)
+        self._sizes: dict[Any, set[float | None]] = {}  # as sets, since a photo may be stored on its side
         data = parse_json(read_text(annotations), str(annotations))
         try:
             self._class_ids = {normalise_name(str(category["name"])): category["id"] for category in data["categories"]}
             for image in data["images"]:
                 parts = _parts(image["file_name"])
                 self._images[parts[-1]].append((parts, image["id"]))
+                self._sizes[image["id"]] = {as_number(image.get("width")), as_number(image.get("height"))}
         except (KeyError, TypeError, IndexError):
             raise UserError(
                 f"--coco: {annotations} should have `images`, each with an `id` and a `file_name`, and `categories`, "
@@ -38,7 +43,7 @@ class CocoResults:
         for sample in _readable_samples(source):
             if not _detects(source, sample.task):
                 raise UserError(f"--coco: {sample.origin} has the task {sample.task}; only detections can be written")
-            self._image_id(sample)
+            self._check_size(sample, self._image_id(sample))
 
     def add(self, row: Sample) -> None:
         for item in row.answer if row.labelled else []:
@@ -67,6 +72,20 @@ class CocoResults:
                 f"such as {commonest[:60]!r}."
             )
         return lines
+
+    def _check_size(self, sample: Sample, image_id: Any) -> None:
+        """Many data sets have a 0001.jpg in each split."""
+        listed = self._sizes[image_id]
+        try:
+            with Image.open(sample.images[0]) as image:
+                width, height = image.size
+        except UNREADABLE:  # it is named when its turn comes
+            return
+        if all(listed) and listed != {width, height}:
+            raise UserError(
+                f"--coco: {sample.origin} is {width} x {height}, but the image of that name in {self._annotations} has "
+                "another size; give the annotations of these images"
+            )
 
     def _image_id(self, sample: Sample) -> Any:
         """Finds the image whose `file_name` has the longest ending in common with the row's path."""

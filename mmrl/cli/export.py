@@ -73,6 +73,8 @@ def _save_usage(checkpoint: Checkpoint, family: Family, folder: Path, name: str)
     """Saves what `mmrl predict` needs, and returns the model card's lines on using the model."""
     whole = validate(Config, checkpoint.values)
     config = stage_of_step(stages_of(whole), checkpoint.step).config
+    if config.plugins:
+        notice(f"Loading the run's plugins, to put their prompts on the model card: {', '.join(config.plugins)}")
     try:
         check_tasks(config.plugins, {})
     except UserError as error:  # the weights can be exported all the same

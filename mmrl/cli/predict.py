@@ -13,7 +13,7 @@ from mmrl.data.writing import check_destination, write_samples
 from mmrl.distributed.cluster import Cluster, join
 from mmrl.prediction import Predictor, TrainedModel
 from mmrl.reporting.drawings import Drawings
-from mmrl.rollout.answers import ERROR_COLUMN
+from mmrl.rollout.answers import CUT_OFF, ERROR_COLUMN
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ def write_predictions(
                 continue
             counts["written"] += 1
             counts["unread"] += not row.labelled
-            counts["cut off"] += row.labelled and ERROR_COLUMN in row.extra
+            counts["cut off"] += row.extra.get(ERROR_COLUMN) == CUT_OFF
             if coco:
                 coco.add(row)
             yield row
@@ -86,11 +86,13 @@ def _check_outputs(outputs: Outputs, inputs: list[Path], cluster: Cluster) -> No
 
 
 def _summarise(counts: Counter[str], outputs: Outputs, coco: CocoResults | None) -> None:
-    lines = [f"Wrote {counts['written']:,} rows to {outputs.rows}."]
+    lines = [f"Wrote {counts['written']:,} row(s) to {outputs.rows}."]
     if counts["unread"]:
-        lines.append(f"{counts['unread']:,} of them have no `answer` that can be read; `{ERROR_COLUMN}` says why.")
+        lines.append(f"No `answer` can be read in {counts['unread']:,} of them; `{ERROR_COLUMN}` says why.")
     if counts["cut off"]:
-        lines.append(f"{counts['cut off']:,} answers were cut off; allow more with --set rollout.max_new_tokens=N.")
+        lines.append(
+            f"The token limit was reached in {counts['cut off']:,}; to raise it, --set rollout.max_new_tokens=N."
+        )
     if outputs.drawings:
         lines.append(f"The drawings are in {outputs.drawings}.")
     if coco:

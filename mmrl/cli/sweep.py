@@ -20,8 +20,10 @@ from mmrl.config.schema import Config
 from mmrl.config.stages import stages_of
 from mmrl.core.console import notice
 from mmrl.core.errors import UserError, located
+from mmrl.data.digests import file_checksum
 from mmrl.run.checkpoints import Checkpoint
 from mmrl.run.epochs import with_epochs_as_steps
+from mmrl.run.resuming import moved_with_the_run
 
 _SEED = "train.seed"
 _PLAIN_VALUE = re.compile(r"[\w.+-]{1,24}", re.ASCII)
@@ -154,7 +156,7 @@ def _is_finished(run: _Run) -> bool:
     wanted = with_epochs_as_steps(run.config)
     last_steps = f"stages.{len(wanted.stages) - 1}.train.steps"
     for key, (before, now) in differences(load_config(run.folder / "config.yaml"), wanted).items():
-        has_moved = is_absolute_path(before) and is_absolute_path(now) and Path(before).name == Path(now).name
+        has_moved = is_absolute_path(before) and is_absolute_path(now) and moved_with_the_run(checkpoint, before, now)
         if not is_under(key, [*_FREE_TO_CHANGE, last_steps]) and not has_moved:
             raise UserError(
                 f"{run.folder} was trained with {key}={before!r}, not {now!r}; restore that, or name another folder "
@@ -163,7 +165,12 @@ def _is_finished(run: _Run) -> bool:
     total = stages_of(wanted)[-1].end
     if checkpoint.step > total:
         raise UserError(f"{run.folder} is past step {total}; raise train.steps, or name another folder with -o")
-    return checkpoint.step == total and bool(checkpoint.state.evaluated)
+    if checkpoint.step < total or not checkpoint.state.evaluated:
+        return False
+    for source, record in zip(stages_of(wanted)[-1].config.data.train, checkpoint.state.sources or [], strict=False):
+        if source.path and file_checksum(source.path) != record.checksum:
+            notice(f"Warning: {source.path} has been edited since {run.folder} was trained on it.")
+    return True
 
 
 def _train(config: str, run: _Run) -> int:

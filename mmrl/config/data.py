@@ -66,9 +66,6 @@ class SourceConfig(ConfigSection):
         right = factors[min(int(index) + 1, last)]
         return self.weight * (left + fraction * (right - left))
 
-    def splits_like(self, other: "SourceConfig") -> bool:
-        return (self.name, self.holdout, self.holdout_seed) == (other.name, other.holdout, other.holdout_seed)
-
     @field_validator("recipe", mode="before")
     @classmethod
     def _allow_a_bare_name(cls, recipe: Any) -> Any:

@@ -87,10 +87,8 @@ def read_values(given: ConfigLike) -> tuple[dict[str, Any], Path | None]:
     elif str(given) in shipped:
         path = shipped[str(given)]
         folder = None  # A shipped config names the user's files, so its paths count from the working directory.
-    elif path.is_dir():
-        raise UserError(f"{given} is a folder in which no run has begun; give a run's `output`, or a config")
     else:
-        raise UserError(f"{given} is neither a file nor a shipped config; {suggestion(str(given), shipped)}")
+        raise UserError(_why_no_config(path, shipped))
     text = read_text(path)
     with located(str(given)):
         values = parse_yaml(text, folder)
@@ -99,6 +97,21 @@ def read_values(given: ConfigLike) -> tuple[dict[str, Any], Path | None]:
         # A run's own config means the folder that it is in, whichever that was when it was written.
         run = run_that_stored(anchored(path), values)
         return migrate(relocated(values, run) if run else values), path
+
+
+def _why_no_config(path: Path, shipped: Mapping[str, Path]) -> str:
+    run, _, step = str(path).rpartition("@")
+    if (path / "state.json").is_file():
+        return f"{path} is a checkpoint; give its run folder, {path.parent.parent}, and pick the step with --step"
+    if run and is_a_run(Path(run)):
+        return f"only `mmrl compare` takes RUN@STEP; write {run} --step {step}"
+    if (path / "config.json").is_file():
+        return f"{path} is a model; give a config that has it as `model.name`"
+    if path.is_dir():
+        return f"{path} is a folder in which no run has begun; give a run's `output`, or a config"
+    if len(path.parts) > 1:
+        return f"there is no file or folder {path}"
+    return f"{path} is neither a file nor a shipped config; {suggestion(str(path), shipped)}"
 
 
 def apply_override(values: dict[str, Any], override: str) -> None:

@@ -9,7 +9,8 @@ from pydantic_core import PydanticCustomError
 
 from mmrl.core.errors import suggestion
 
-_OWN_PACKAGES = ("mmrl", "mmrl_tasks", "mmrl_recipes")  # a plugin may mean true as 1
+# Task options are stored as they were written, in runs and in rows, so true stays 1 there. A plugin may mean it as 1.
+_STRICT_MODULES = ("mmrl.config.", "mmrl_recipes.")
 _COUNTS_OF_ONE = ("keep_best", "keep_last")  # true can only mean 1 here
 
 
@@ -34,7 +35,7 @@ class Section(BaseModel):
     @classmethod
     def _refuse_true_for_a_number(cls, values: Any) -> Any:
         """Pydantic would read it as 1. False stays allowed, since it turns a setting off just as 0 does."""
-        if not isinstance(values, Mapping) or cls.__module__.partition(".")[0] not in _OWN_PACKAGES:
+        if not isinstance(values, Mapping) or not cls.__module__.startswith(_STRICT_MODULES):
             return values
         problems = {}
         for key, value in values.items():

@@ -56,7 +56,7 @@ class Augmenter:
             obstacle = _obstacle(sample, augmentation.name, context)
             moved = None if obstacle else _moved(sample, task, context, augmentation, rng)
             if moved is None:
-                self._report(sample, augmentation.name, obstacle or f"task {sample.task} cannot keep its label true")
+                self._report(sample, augmentation.name, obstacle or f"task {sample.task} cannot move its label")
             else:
                 sample = moved
         return sample
@@ -92,6 +92,8 @@ def _obstacle(sample: Sample, name: str, context: Context) -> str | None:
         return "its videos or search pages would not move"
     if sample.completion is not None:
         return "its `completion` would not move"
+    if any(sample.extra.get(column) not in (None, "") for column in ("mirrored_answer", "mirrored_question")):
+        return "its `mirrored_answer` would not move"
     if any(use.name == "closer_look" and use.arguments["region"] for use in reward_uses(options)):
         return "the region that closer_look asks for would not move"
     asked = [sample.question, *(message.content for message in sample.messages), *sample.choices]

@@ -2,10 +2,17 @@
 
 import hashlib
 import json
+from pathlib import Path
 from typing import Any
 
 from mmrl.core.sample import Sample, media_of
+from mmrl.core.text_files import open_bytes
 from mmrl.data.holdout import fingerprint
+
+
+def file_checksum(path: Path) -> str:
+    with open_bytes(path) as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def row_digest(sample: Sample) -> str:

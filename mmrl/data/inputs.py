@@ -49,7 +49,7 @@ class InputSource(Source):
         self._options_by_source = {source.name: source.task_options for source in trained}
         self._task = task
         self._question = question
-        self._ambiguous_tasks: set[str] = set()
+        self._said: set[str] = set()
         if task:
             router.task(task)
         super().__init__(SourceConfig(path=Path("input"), name="the input"), router)
@@ -72,6 +72,10 @@ class InputSource(Source):
             sample = replace(sample, question=usual.question, messages=usual.messages)
         if not sample.choices and (sample.question, list(sample.messages)) == (usual.question, usual.messages):
             sample = replace(sample, choices=usual.choices)
+        for field in usual.varying:
+            if not getattr(sample, field, None):
+                given = "the commonest" if getattr(usual, field, None) else "none"
+                self._say_once(f"The rows of {usual.source} differed in `{field}`. A row without its own gets {given}.")
         sample = replace(sample, system=sample.system or usual.system, tools=sample.tools or usual.tools)
         return with_accepted_answers(replace(sample, verifier=usual.verifier | dict(sample.verifier)))
 
@@ -99,7 +103,14 @@ class InputSource(Source):
         for number, given in enumerate(self._inputs, start=1):
             for item in _items(given, f"sample {number}", self._task or ""):
                 spool.append(item if isinstance(item, UserError) else _with_absolute_videos(item))
+        if not len(spool):
+            raise UserError("the input holds no image, video or row")
         return spool
+
+    def _say_once(self, message: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            notice(message)
 
     def _only_task(self, sample: Sample) -> str:
         tasks = {usual.task for usual in self._usual_rows}
@@ -119,10 +130,9 @@ class InputSource(Source):
             (usual.model_dump(exclude={"source", "example"}), self._options_by_source.get(usual.source))
             for usual in candidates
         ]
-        if any(prompt != prompts[0] for prompt in prompts) and sample.task not in self._ambiguous_tasks:
-            self._ambiguous_tasks.add(sample.task)
+        if any(prompt != prompts[0] for prompt in prompts):
             others = ", ".join(usual.source for usual in candidates[1:])
-            notice(
+            self._say_once(
                 f"Rows of {sample.task} are asked as those of {candidates[0].source} were. To ask as {others} did, "
                 "give a row that `source`."
             )

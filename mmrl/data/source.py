@@ -15,9 +15,8 @@ from mmrl.core.errors import UserError, located, shortened
 from mmrl.core.rows import ALIASES, names_media, row_to_sample
 from mmrl.core.sample import IMAGE_MARKER, VIDEO_MARKER, Sample, media_and_pages
 from mmrl.core.task import Task
-from mmrl.core.text_files import open_bytes
 from mmrl.data.column_audit import ColumnAudit, TextOnlyRows, with_accepted_answers
-from mmrl.data.digests import row_text
+from mmrl.data.digests import file_checksum, row_text
 from mmrl.data.files import JsonLines, Row, read_rows
 from mmrl.data.holdout import held_out
 from mmrl.data.recipes import run_recipe
@@ -85,10 +84,7 @@ class Source:
 
     def checksum(self) -> str:
         """Returns a hash of the source's file, or of the text of its recipe's rows."""
-        if self.config.path is None:
-            return self._recipe_text.hexdigest()
-        with open_bytes(self.config.path) as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
+        return file_checksum(self.config.path) if self.config.path else self._recipe_text.hexdigest()
 
     def held_out_numbers(self, share: float, seed: int) -> set[int]:
         """Returns the numbers of the rows that such a `holdout` takes."""

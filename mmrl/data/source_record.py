@@ -1,7 +1,7 @@
 """What a checkpoint keeps of a training source: enough to know its rows again, and to ask as they did."""
 
 import json
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,10 +14,11 @@ from mmrl.data.digests import row_digest
 from mmrl.data.source import Source
 
 _MOST_ROWS = 2000  # that are read of a source, so that a large one is still ready at once
+_WHAT_IS_ASKED = ("question", "messages", "choices")
 
 
 class UsualRow(BaseModel):
-    """What all rows of one task in one source have in common. A field in which they differ is left empty."""
+    """What the rows of one task in one source have in common. A field without a usual value is left empty."""
 
     source: str
     task: str
@@ -30,6 +31,7 @@ class UsualRow(BaseModel):
     verifier: dict[str, Any] = {}
     questions_differ: bool = False
     example: str = ""  # one row's question, if they do
+    varying: list[str] = []  # those of `system`, `tools` and `verifier` in which the rows differ
 
 
 class SourceRecord(BaseModel):
@@ -64,19 +66,25 @@ def _usual_rows(source_name: str, samples: Sequence[Sample]) -> list[UsualRow]:
     for sample in samples:
         if sample.task:
             samples_by_task[sample.task].append(sample)
-    usual_rows = []
-    for task, task_samples in samples_by_task.items():
-        first, *others = [_prompt_fields(sample) for sample in task_samples]
-        shared = {}
-        for name, value in first.items():
-            # A value that JSON cannot hold would keep the checkpoint from being written.
-            if all(other[name] == value for other in others) and _is_json(value):
-                shared[name] = value
-        if "question" not in shared or "messages" not in shared:
-            shared |= {"question": "", "messages": [], "questions_differ": True, "example": first["question"][:200]}
-        has_videos = bool(task_samples[0].videos)
-        usual_rows.append(UsualRow(source=source_name, task=task, has_videos=has_videos, **shared))
-    return usual_rows
+    return [_usual_row(source_name, task, task_samples) for task, task_samples in samples_by_task.items()]
+
+
+def _usual_row(source_name: str, task: str, samples: Sequence[Sample]) -> UsualRow:
+    rows = [_prompt_fields(sample) for sample in samples]
+    usual: dict[str, Any] = {"varying": []}
+    for name in rows[0]:
+        texts = Counter(_as_json(row[name]) for row in rows)
+        ((commonest, count),) = texts.most_common(1)
+        if len(texts) > 1:
+            usual["varying"].append(name)
+        # Another question asks for something else, whereas most rows' system prompt is better than none.
+        needed = len(rows) if name in _WHAT_IS_ASKED else len(rows) // 2 + 1
+        if commonest and count >= needed:
+            usual[name] = json.loads(commonest)
+    if {"question", "messages"} & set(usual["varying"]):
+        usual |= {"question": "", "messages": [], "questions_differ": True, "example": rows[0]["question"][:200]}
+    usual["varying"] = [name for name in usual["varying"] if name not in _WHAT_IS_ASKED]
+    return UsualRow(source=source_name, task=task, has_videos=bool(samples[0].videos), **usual)
 
 
 def _prompt_fields(sample: Sample) -> dict[str, Any]:
@@ -90,9 +98,9 @@ def _prompt_fields(sample: Sample) -> dict[str, Any]:
     }
 
 
-def _is_json(value: Any) -> bool:
+def _as_json(value: Any) -> str:
+    """Returns "" for a value that JSON cannot hold, which would keep the checkpoint from being written."""
     try:
-        json.dumps(value)
+        return json.dumps(value, sort_keys=True)
     except (TypeError, ValueError):
-        return False
-    return True
+        return ""

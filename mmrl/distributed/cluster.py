@@ -137,10 +137,15 @@ def join(timeout: float) -> Cluster:
     time_limit = timedelta(seconds=timeout)
     store = _open_store(time_limit)
     watchdog = Watchdog(store.clone(), place)
-    sys.excepthook = lambda _type, error, _traceback: watchdog.abort(error)
+
+    def abort(_type: object, error: BaseException, _traceback: object) -> None:
+        watchdog.abort(error)
+
+    sys.excepthook = abort
     console.mute_unless_main(place.rank)
     if not dist.is_initialized():
         dist.init_process_group(_backend(), store=store, rank=place.rank, world_size=place.size, timeout=time_limit)
+        sys.excepthook = abort  # torch has wrapped it in a hook that holds back the message until `abort` returns
     _cluster = Cluster(place.rank, place.size, dist.new_group(backend="gloo", timeout=time_limit))
     _watchdog = watchdog
     watchdog.start()

@@ -277,11 +277,6 @@ class Family:
         """Returns a copy of the processor for use outside mmrl, whose defaults keep to the config's pixel limits."""
         return copy.deepcopy(self.processor)
 
-    @cached_property
-    def users_processor(self) -> Any:
-        """Returns one `limited_processor` for all of a user's calls, since copying a tokenizer is slow."""
-        return self.limited_processor()
-
     def outline(self) -> dict[str, Any]:
         """Returns enough of the architecture to tell that a trainer and a server mean different models."""
         text = self.architecture.get_text_config()

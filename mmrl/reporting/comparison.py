@@ -30,7 +30,7 @@ class ChangedRow:
 
 @dataclass
 class Result:
-    """One model's figures on one source. The baseline has none of those after `spread`."""
+    """One model's figures on one source. The baseline has no difference, no interval and no rows gained or lost."""
 
     source: str | None  # None stands for all sources together
     rows: int

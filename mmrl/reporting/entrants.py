@@ -10,6 +10,7 @@ from typing import Any
 
 from mmrl.config.differences import differences, is_under, single_values
 from mmrl.config.loading import read_values
+from mmrl.config.relocation import is_absolute_path
 from mmrl.config.schema import Config
 from mmrl.config.stages import stage_of_step, stages_of
 from mmrl.config.validation import validate
@@ -20,6 +21,7 @@ from mmrl.run.folder import earlier_configs, ranked_steps, read_metrics
 
 RowKey = tuple[str, str, int]  # a source, what identifies the row, and how many copies of it came before
 _WITHOUT_EFFECT = ("output", "logging")
+_BOOKKEEPING = ("eval_every", "save_every", "keep_last", "keep_best", "best_metric", "micro_batch_tokens")
 _WHAT_AN_EVALUATION_USES = ("model", "tasks", "rollout.max_new_tokens", "rollout.max_turns", "data.prompt_version")
 
 
@@ -36,21 +38,57 @@ class Entrant:
 
     @cached_property
     def settings(self) -> dict[str, Any]:
-        """Returns the config that trained the step, by dotted keys, and what the evaluation has overridden in it."""
-        evaluation = self.evaluation
-        own_file = evaluation.folder / "config.yaml"
-        trained = _config_of_step(evaluation.run, evaluation.step) or _stored_config(own_file)
+        """Returns the config that trained the step, its earlier edits and the evaluation's overrides, by key."""
+        run = self.evaluation.run
+        step = self.evaluation.step
+        trained = self._trained_by
         settings = {key: value for key, value in single_values(trained).items() if not is_under(key, _WITHOUT_EFFECT)}
-        if own_file.is_file():
-            stage = stage_of_step(stages_of(trained), evaluation.step)
-            for key, (_, value) in differences(stage.config, _stored_config(own_file)).items():
-                if is_under(key, _WHAT_AN_EVALUATION_USES):
-                    settings[f"evaluated with {key}"] = value
-        return settings
+        for until, file in earlier_configs(run).items():
+            if until >= step:
+                break
+            for key, (value, _) in differences(_stored_config(file), trained).items():
+                if _shapes_the_weights(key, value, trained):
+                    settings[f"until step {until}, {key}"] = value
+        overrides = self._overrides(stage_of_step(stages_of(trained), step).config)
+        return settings | {f"evaluated with {key}": value for key, value in overrides.items()}
+
+    @property
+    def is_overridden(self) -> bool:
+        """Tells whether the model was asked or scored otherwise than a plain `mmrl eval` would have."""
+        return bool(self._overrides(stages_of(self._trained_by)[-1].config))
+
+    @cached_property
+    def _trained_by(self) -> Config:
+        evaluation = self.evaluation
+        return _config_of_step(evaluation.run, evaluation.step) or _stored_config(evaluation.folder / "config.yaml")
+
+    def _overrides(self, usual: Config) -> dict[str, Any]:
+        """Returns the evaluation's own values of the keys that bear on its scores. Other rows are no override."""
+        own_file = self.evaluation.folder / "config.yaml"
+        if not own_file.is_file():  # the run has made it
+            return {}
+        own = _stored_config(own_file)
+        changes = differences(usual, own).items()
+        overrides = {key: value for key, (_, value) in changes if is_under(key, _WHAT_AN_EVALUATION_USES)}
+        for side in ("train", "eval"):
+            usual_sources = {source.name: source for source in getattr(usual.data, side)}
+            for number, source in enumerate(getattr(own.data, side)):
+                for key in ("task", "task_options"):
+                    if getattr(source, key) != getattr(usual_sources.get(source.name, source), key):
+                        overrides[f"data.{side}.{number}.{key}"] = getattr(source, key)
+        return overrides
+
+
+def _shapes_the_weights(key: str, earlier_value: Any, config: Config) -> bool:
+    """A run that was only extended, moved or saved more often is still the same run."""
+    if key.endswith("train.steps"):
+        return any(stage.config.train.schedule != "constant" for stage in stages_of(config))
+    is_bookkeeping = is_under(key, (*_WITHOUT_EFFECT, "distributed", "data.eval")) or key.endswith(_BOOKKEEPING)
+    return not is_bookkeeping and not is_absolute_path(earlier_value)
 
 
 def find_entrants(names: Sequence[str]) -> list[Entrant]:
-    """Of several evaluations of one step, it takes the latest that has rows in common with the others."""
+    """Of several evaluations of one step, it takes the first of `_choices` that shares rows with the others."""
     first_choices, *other_choices = [_choices(name) for name in names]
     for first in first_choices:
         entrants = [first]
@@ -92,7 +130,7 @@ def _keyed(answers: Sequence[StoredAnswer], by_digest: bool, by_source: bool) ->
 
 
 def _choices(name: str) -> list[Entrant]:
-    """Returns the evaluations that a name may mean, the latest first."""
+    """Returns the evaluations that a name may mean: the latest first, but those with overrides last."""
     named_evaluation = StoredEvaluation.at(Path(name))
     if named_evaluation:
         return [Entrant(os.path.normpath(name), named_evaluation)]
@@ -109,7 +147,8 @@ def _choices(name: str) -> list[Entrant]:
             f"{run} has no stored answers; `mmrl eval {run}` makes them, and --step 0 those before training"
         )
     number = _step_number(run, step, steps)
-    return [Entrant(f"{run}@{number}", found) for found in reversed(evaluations) if found.step == number]
+    choices = [Entrant(f"{run}@{number}", found) for found in reversed(evaluations) if found.step == number]
+    return sorted(choices, key=lambda choice: choice.is_overridden)
 
 
 def _step_number(run: Path, step: str, evaluated: Sequence[int]) -> int:

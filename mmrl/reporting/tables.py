@@ -98,10 +98,12 @@ def _remarks(comparison: Comparison) -> list[str]:
     if any(len(model.seeds) > 1 for model in comparison.models):
         remarks.append("+- is the standard deviation over seeds.")
     elif len(comparison.models) > 1:
-        remarks.append("The interval covers the choice of rows, but not the luck of one seed.")
+        remarks.append("The interval covers the choice of rows, but not the variation between training seeds.")
     for number, model in enumerate(comparison.models, start=1):
         if model.rows_left_out:
-            remarks.append(f"({number}) has {model.rows_left_out:,} more rows, which are not scored for all models.")
+            remarks.append(
+                f"Rows of ({number}) that not every model has a score for are left out: {model.rows_left_out:,}."
+            )
     if comparison.paired_by == "id":
         remarks.append("An evaluation is from an earlier release, so rows are paired by their id and label alone.")
     return ["", *remarks] if remarks else []

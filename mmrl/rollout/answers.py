@@ -19,7 +19,8 @@ from mmrl.scoring.judge import Judge
 from mmrl.scoring.scorer import find_answer
 
 ERROR_COLUMN = "prediction_error"
-LABEL_COLUMN = "true_answer"
+LABEL_COLUMN = "input_answer"
+CUT_OFF = "the completion was cut off at rollout.max_new_tokens"
 # Gets a row's number, its group with the media that the model saw, and the row that is written for it.
 Watch = Callable[[int, Group, Sample], None]
 
@@ -72,9 +73,9 @@ def _predicted_row(given: Sample, group: Group, task: Task) -> Sample:
     # The row of a problem that the task has made must hold that problem. Any other label is hidden from the parser.
     row = group.sample if makes_problems(task) else given
     shown = group.sample if makes_problems(task) else without_label(group.sample)
-    extra = {name: value for name, value in row.extra.items() if name != ERROR_COLUMN}
+    extra = {name: value for name, value in row.extra.items() if name not in (ERROR_COLUMN, LABEL_COLUMN)}
     if row.labelled:
-        extra.setdefault(LABEL_COLUMN, row.answer)
+        extra[LABEL_COLUMN] = row.answer
     row = replace(
         without_label(row),
         completion=completion.text,
@@ -88,9 +89,9 @@ def _predicted_row(given: Sample, group: Group, task: Task) -> Sample:
             raise ValueError("the completion holds no single answer")
         label = parse_answer(task, completion.answer, shown, context)
     except ValueError as error:
-        return replace(row, extra=extra | {ERROR_COLUMN: str(error)})
+        return replace(row, extra=extra | {ERROR_COLUMN: CUT_OFF if completion.truncated else str(error)})
     if completion.truncated:
-        row = replace(row, extra=extra | {ERROR_COLUMN: "the completion was cut off at rollout.max_new_tokens"})
+        row = replace(row, extra=extra | {ERROR_COLUMN: CUT_OFF})
     return replace(row, answer=label)
 
 

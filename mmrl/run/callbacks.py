@@ -11,6 +11,7 @@ class Callbacks:
     def __init__(self, callbacks: Iterable[Callback], cluster: Cluster) -> None:
         self._callbacks = list(callbacks)
         self._cluster = cluster
+        self._is_calling = False
         for callback in self._callbacks:
             if not isinstance(callback, Callback):
                 raise UserError(f"callbacks: {callback!r} should be an instance of a subclass of mmrl.Callback")
@@ -24,8 +25,16 @@ class Callbacks:
             if not self._cluster.is_main:
                 return
             for callback in self._callbacks:
+                self._is_calling = True
                 try:
                     hook(callback)
                 except Exception as error:
                     name = type(callback).__name__
                     raise UserError(f"the callback {name} failed with {type(error).__name__}: {error}") from error
+                finally:
+                    self._is_calling = False
+
+    def refuse_on_one_rank(self, method: str) -> None:
+        """Raises UserError if a callback has called a method for which the other ranks would never come."""
+        if self._is_calling and self._cluster.size > 1:
+            raise UserError(f"Trainer.{method} needs all ranks, and a callback runs on one; call it between steps")

@@ -208,7 +208,7 @@ def reading(folder: Path) -> Iterator[None]:
 def _damaged(folder: Path, reason: str) -> UserError:
     earlier = [step for step, other in complete(folder.parent.parent).items() if other.name < folder.name]
     if earlier:
-        fix = f"remove it to go on from step {max(earlier)}, which other commands take as --step {max(earlier)}"
+        fix = f"remove it to go on from step {max(earlier)}. For eval, predict or export, pass --step {max(earlier)}"
     else:
         fix = "remove it to start again, since the run has no earlier checkpoint"
     return UserError(f"{folder} is damaged ({reason}); restore it from a copy, or {fix}")

@@ -44,15 +44,14 @@ def check_edit(old: Config, new: Config, stage_number: int, steps_done: int, use
             if now.number >= stage_number:
                 in_effect.add(key)
         has_ended = before.number < stage_number
-        is_cut_short = before.number == stage_number < len(new_stages) - 1 and now.end < steps_done
-        if (has_ended and now.end != before.end) or is_cut_short:
+        if now.end != before.end and (has_ended or now.end < steps_done):
             raise _refusal(f"{now.place}train.steps cannot take back steps that are done")
     for key, (value, new_value) in changes.items():
         in_a_stage = key.split(".", 2)[-1] if key.startswith("stages.") else key
         # A stage's own key that is added with the value which it inherited changes nothing, and misleads nobody.
         if in_a_stage not in in_effect and None not in (value, new_value):
             raise UserError(
-                f"trainer.config: {key} has no effect on the steps that are left; set it back to {value!r}, and edit "
+                f"{key} has no effect on the steps that are left; set it back to {value!r}, and edit "
                 "the stage that it is meant for, under trainer.config.stages"
             )
     return [f"{key} from {before!r} to {now!r}" for key, (before, now) in changes.items()]
@@ -60,6 +59,6 @@ def check_edit(old: Config, new: Config, stage_number: int, steps_done: int, use
 
 def _refusal(problem: str) -> UserError:
     return UserError(
-        f"trainer.config: {problem} in a Trainer that has loaded its model; undo the edit, or make a new "
+        f"{problem} in a Trainer that has loaded its model; undo the edit, or make a new "
         "Trainer(trainer.config), with another `output` if it is a different run"
     )

@@ -29,7 +29,7 @@ def check_settings(checkpoint: Checkpoint, config: Config) -> None:
 
     def is_move(key: str, old: Any, new: Any) -> bool:
         is_compared_by_content = checkpoint.state.sources is not None and is_under(key, ["data.train"])
-        return is_compared_by_content or _moved_with_the_run(checkpoint, old, new)
+        return is_compared_by_content or moved_with_the_run(checkpoint, old, new)
 
     for old, new in zip(old_stages[: reached + 1], new_stages, strict=False):
         sections = ["data.train", "data.curriculum", "algorithm"]
@@ -49,7 +49,7 @@ def check_model(checkpoint: Checkpoint, config: Config, keys: Iterable[str]) -> 
     has_same_weights = digest_before == model_digest(config.model.name)
 
     def is_move(_key: str, old: Any, new: Any) -> bool:
-        return has_same_weights if digest_before else _moved_with_the_run(checkpoint, old, new)
+        return has_same_weights if digest_before else moved_with_the_run(checkpoint, old, new)
 
     refuse_changes(checkpoint.config, config, keys, is_move=is_move)
     warn_of_other_weights(checkpoint, config.model.name)
@@ -117,7 +117,7 @@ def refuse_changes(
         )
 
 
-def _moved_with_the_run(checkpoint: Checkpoint, old: str, new: str) -> bool:
+def moved_with_the_run(checkpoint: Checkpoint, old: str, new: str) -> bool:
     """Judges by the paths alone, for what the checkpoint has no digest of."""
     if Path(old).name == Path(new).name and not Path(old).exists():
         return True

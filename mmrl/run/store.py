@@ -90,7 +90,7 @@ class RunStore:
         with self._writing():
             if self._cluster.is_main:
                 folder = self._folder.set_aside("checkpoints", "evaluations")
-                notice(f"The earlier Trainer has other settings, so a new run starts. Its own is saved in {folder}.")
+                notice(f"The settings have changed, so a new run starts. The earlier run is saved in {folder}.")
 
     def record_config(self, steps_done: int) -> None:
         """Writes the config after an edit. Before the first `open` there is no need, since that writes it."""

@@ -1,6 +1,7 @@
 """What programs rely on stays as it was released: names, the order of arguments, keys, flags and defaults."""
 
 import dataclasses
+import functools
 import importlib.metadata
 import inspect
 import typing
@@ -29,10 +30,11 @@ def of_class(name, kind):
     has_arguments = dataclasses.is_dataclass(kind) or {"__init__", "__new__"} & vars(kind).keys()
     yield from of_function(name, kind) if has_arguments else [name]
     for member in (each for each in vars(kind) if not each.startswith(("_", "model_"))):
-        if inspect.isroutine(value := getattr(kind, member)):
-            yield from of_function(f"{name}.{member}", value)
-        elif isinstance(value, property):
+        value = getattr(kind, member)
+        if isinstance(value, property | functools.cached_property):
             yield f"{name}.{member}"
+        elif inspect.isroutine(value):
+            yield from of_function(f"{name}.{member}", value)
 
 
 def leaves(hint):

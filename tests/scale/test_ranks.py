@@ -48,6 +48,8 @@ OPEN = [("open_methods", 0, "null"), ("open_methods", 3, "null"), ("open_methods
 PLAYED = [("episodes", 0), ("episodes", 2, "model.train_vision=true"), ("episodes", 3, "model.train_vision=true")]
 OTHERS = [("shared_scoring",), ("one_verifier_stops",), ("own_json",), ("fewer_prompts_than_ranks", 3)]
 OTHERS += [("in_a_session", 0), ("in_a_session", 3)]
+OVERSTEPS = {"trainer.save()": "needs all ranks", "trainer.config.train.weight_decay = 0.1": "cannot be changed"}
+OTHERS += [("a_callback_oversteps", line) for line in OVERSTEPS]
 
 
 @pytest.fixture(scope="module")
@@ -85,6 +87,12 @@ def test_two_ranks_sample_train_and_evaluate_as_one_process_does(two, stage):
 @pytest.mark.parametrize("stage", [0, 3])
 def test_edits_predictions_and_a_handover_are_as_in_one_process(two, stage):
     assert two.of("in_a_session", stage) == [in_a_session(0)] * 2
+
+
+@pytest.mark.parametrize("line", OVERSTEPS)
+def test_what_a_callback_cannot_do_stops_all_ranks_and_loses_no_step(two, line):
+    for message, saved_step in two.of("a_callback_oversteps", line):
+        assert OVERSTEPS[line] in message and saved_step == 1
 
 
 @pytest.mark.parametrize("case", METHODS, ids=str)

@@ -188,3 +188,13 @@ def test_a_sweep_that_is_stopped_goes_on_and_its_run_predicts_on_two_ranks(tmp_p
     with running([*mmrl, *predict, "two.jsonl", "--set", "distributed.processes=2"], tmp_path / "log") as process:
         assert process.wait(120) == 0 and len(os.listdir("drawn")) == 3
     assert run_cli(*predict, "one.jsonl").code == 0 and read_jsonl("two.jsonl") == read_jsonl("one.jsonl")
+
+
+def test_a_programs_own_error_on_several_ranks_is_shown(tmp_path):
+    program = "import mmrl.distributed.cluster as cluster; cluster.join(60); raise ValueError('my ' + 'message')"
+    with ExitStack() as stack:
+        job = {"WORLD_SIZE": "2", "MMRL_STORE_FILE": str(tmp_path / "store")}
+        places = [{"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(2)]
+        ranks = [running([sys.executable, "-c", program], f"log-{each['RANK']}", **job, **each) for each in places]
+        assert [process.wait(60) for process in list(map(stack.enter_context, ranks))] == [1, 1]
+    assert "my message" in Path("log-0").read_text() + Path("log-1").read_text()

@@ -101,6 +101,7 @@ def test_points_regions_and_the_right_image_move():
         ("crop", "vqa", {"answer": "red"}),
         ("crop", "grounding", {"question": "the bar in the centre"}),
         ("flip", "grounding", {"completion": str(BOX)}),
+        ("flip", "grounding", {"extra": {"mirrored_answer": BOX}}),
         ("flip", "jigsaw", {"answer": [2, 1, 3, 4]}),
         ("flip", "video_qa", {"answer": "red", "images": [], "videos": [Video(Path("a.mp4"))]}),
         ("flip", "colour", {"answer": "red"}),  # a plugin that does not say how its labels move

@@ -147,7 +147,10 @@ def test_seeds_are_shown_as_one_and_configs_by_what_differs():
     assert (result["rows"], result["gained"], second["rows_left_out"]) == (29, 6, 1)
     assert (result["mean"], result["spread"]) == pytest.approx((22.5 / 29, np.std([22 / 29, 23 / 29], ddof=1)))
     assert "0.776 +- 0.024" in run_cli("compare", "25-0", "25-1").out
-    assert compared("20-0", "25-1")[1]["config"] == {"tasks.fated.reach": 25, "train.seed": 1}
+    train("20-0", "tasks.fated.reach=20")
+    train("25-1", "tasks.fated.reach=20", "train.seed=1")
+    assert compared("20-0", "25-1")[1]["config"] == {"train.seed": 1, "until step 1, tasks.fated.reach": 25}
+    assert compared("20-0@1", "25-1@1")[1]["config"] == {"tasks.fated.reach": 25, "train.seed": 1}
 
 
 def test_rows_are_paired_by_content_and_a_later_evaluation_comes_first():
@@ -155,10 +158,17 @@ def test_rows_are_paired_by_content_and_a_later_evaluation_comes_first():
     other = f"data.eval={rows('other.jsonl', 'Other', 5)}"
     assert run_cli("eval", "run", other).code == 0
     assert compared("run")[1]["results"][0]["rows"] == ROWS  # step 0 has not seen the other rows
-    result = run_cli("eval", "run", other, "--step", 0, "rollout.max_new_tokens=1")
+    result = run_cli("eval", "run", other, "--step", 0)
     assert "as it was before training" in result.err
-    before, after = compared("run")
-    assert (after["results"][0]["rows"], before["config"]) == (5, {"evaluated with rollout.max_new_tokens": 1})
+    assert compared("run")[1]["results"][0]["rows"] == 5
+
+    assert run_cli("eval", "run", "data.eval.0.task_options.reach=30", "rollout.max_new_tokens=1").code == 0
+    assert compared("run")[1]["evaluations"] == ["run/evaluations/step-000001-1"]
+    _, easier = compared("run@0", "run/evaluations/step-000001-2")
+    assert easier["config"] == {
+        "evaluated with rollout.max_new_tokens": 1,
+        "evaluated with data.eval.0.task_options": {"reach": 30},
+    }
 
     train("same-ids", "train.steps=1", f"data.eval=[{{path: {rows('third.jsonl', 'Third')}, name: rows}}]")
     assert "no evaluated row in common" in run_cli("compare", "run", "same-ids").err
@@ -212,6 +222,8 @@ def test_a_sweep_trains_what_is_missing_and_ends_with_the_table(trained_by_the_s
     assert trained_by_the_sweep == [f"tasks.fated.reach={reach},seed={seed}" for seed in (0, 1) for reach in (20, 25)]
     assert [model["seeds"] for model in json.loads(result.out)["models"]] == [[0, 1], [0, 1]]
     assert "was trained with train.learning_rate=1e-06, not 0.1" in run_cli(*grid, "train.learning_rate=0.1").err
+    Path("v2").mkdir()
+    assert "was trained with data.train.0.path" in run_cli(*grid, f"data.train={rows('v2/rows.jsonl')}").err
     only_seeds = run_cli("sweep", "c.yaml", "--seeds", "4,7", "-o", "seeds").out
     assert "(1) seeds/seed=4@0" in only_seeds and "(2) seeds/seed=*@1, seeds 4, 7" in only_seeds
 

@@ -85,7 +85,9 @@ def test_the_command_writes_rows_drawings_and_coco_results(monkeypatch):
     train_detection()
     photos()
     says(monkeypatch, PETS)
-    images = [{"id": 10 + number, "file_name": f"val\\{number}.JPG"} for number in range(3)]
+    images = [
+        {"id": 10 + number, "file_name": f"val\\{number}.JPG", "width": 200, "height": 100} for number in range(3)
+    ]
     annotations = {"info": {}, "images": images, "categories": [{"id": 18, "name": "Dog"}], "annotations": []}
     Path("instances.json").write_text(json.dumps(annotations))
     result = run_cli("predict", "run", "new", "-o", "out/rows.jsonl", "--draw", "drawn", "--coco", "instances.json")
@@ -101,6 +103,8 @@ def test_the_command_writes_rows_drawings_and_coco_results(monkeypatch):
     red, green, blue = drawing.getpixel((60, 20))
     assert drawing.size == (200, 100) and green > 60 + max(red, blue) / 2
     assert run_cli("check", "run", "data.train=out/rows.jsonl", "data.eval=[]").code == 0
+    noise(60, 60).save("0.jpg")
+    assert "another size" in run_cli("predict", "run", "0.jpg", "-o", "b.jsonl", "--coco", "instances.json").err
     assert "already exists" in run_cli("predict", "run", "new", "-o", "b.jsonl", "--draw", "drawn").err
     assert (
         "no image with the file name"
@@ -123,7 +127,7 @@ def test_bad_inputs_are_named_and_the_rest_is_written(monkeypatch):
     result = run_cli("predict", "run", "cut.jpg", "in.jsonl", "new", "-o", "out.jsonl", "--draw", "drawn")
     assert result.code == 2 and all(text in result.err for text in ["cut.jpg", "in.jsonl, line 3", "2 of 5 rows"])
     written = read_jsonl("out.jsonl")
-    assert (written[0]["true_answer"], written[0]["note"], len(list(Path("drawn").iterdir()))) == (label, "kept", 3)
+    assert (written[0]["input_answer"], written[0]["note"], len(list(Path("drawn").iterdir()))) == (label, "kept", 3)
     assert all("answer" not in row and row["prediction_error"] and row["completion"] for row in written)
     assert [row.completion for row in mmrl.predict("run", ["cut.jpg", "a.png"])] == [None, "I see a dog."]
     for arguments, message in [
@@ -131,6 +135,8 @@ def test_bad_inputs_are_named_and_the_rest_is_written(monkeypatch):
         (["run", "in.jsonl", "-o", "in.jsonl", "--force"], "is also the input"),
         (["run", "new", "-o", "b.jsonl", "--draw", "new/drawn"], "read as input"),
         (["run", "new", "-o", "b.jsonl", "--task", "detectoin"], "did you mean 'detection'"),
+        (["run@0", "new", "-o", "b.jsonl"], "write run --step 0"),
+        (["run/checkpoints/step-000002", "new", "-o", "b.jsonl"], "give its run folder, run,"),
         (["new", "new", "-o", "b.jsonl"], "no run has begun"),
         (["run", "cut.jpg", "-o", "b.jsonl"], "no row could be used"),
     ]:
@@ -148,6 +154,13 @@ def test_what_cannot_be_known_is_asked_for():
         mmrl.predict("run", "new", task="grounding")
     (row,) = predict("run", "new", "--task", "grounding", "--question", "the cat", "--set", "rollout.max_new_tokens=1")
     assert (row["task"], row["question"]) == ("grounding", "the cat")
+
+
+def test_a_row_gets_the_system_prompt_that_most_had(capsys):
+    rows = [{"task": "colour", "question": "Hi", "answer": "red", "system": text} for text in ("a", "b", "b")]
+    trainer = mmrl.Trainer(make_config(f"data.train={write_rows('rows.jsonl', rows)}"))
+    assert [row.system for row in trainer.predict([Sample(), Sample(system="own")])] == ["b", "own"]
+    assert "differed in `system`" in capsys.readouterr().err
 
 
 def test_tools_are_run_and_the_episode_is_written(monkeypatch):

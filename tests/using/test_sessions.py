@@ -114,6 +114,15 @@ def test_a_callback_can_end_the_run_and_a_stage_can_grow():
         trainer.step()
 
 
+def test_a_subclass_may_have_a_model_of_its_own():
+    class Older(Trainer):
+        def __init__(self, config):
+            self.model = "mine"
+            super().__init__(config)
+
+    assert Older(make_config()).train().model == "mine"
+
+
 def test_an_edit_is_undone_with_the_steps_that_followed_it():
     trainer = Trainer(make_config("train.steps=3", "train.save_every=1", "train.keep_last=3"))
     trainer.step()

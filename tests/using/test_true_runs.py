@@ -92,7 +92,11 @@ def test_rows_that_were_trained_on_are_not_scored_as_held_out(capsys):
     mmrl.train(on_rows("data.train=[{path: rows.jsonl, holdout: 0.25}]", "train.steps=1"))
     for override in "holdout=0.6", "holdout_seed=1":
         result = run_cli("eval", "run", f"data.train.0.{override}")
-        assert result.code == 2 and "were trained on, under holdout=0.25 and holdout_seed=0" in result.err
+        assert result.code == 2 and "were trained on, as rows with holdout=0.25 and holdout_seed=0" in result.err
+    lines = Path("rows.jsonl").read_text().splitlines(keepends=True)
+    for name, copy in ("copy.jsonl", lines), ("shuffled.jsonl", lines[::-1]):
+        Path(name).write_text("".join(copy))
+        assert "were trained on" in run_cli("eval", "run", f"data.train=[{{path: {name}, holdout: 0.6}}]").err
     assert run_cli("eval", "run", "data.train.0.holdout=0.1").code == 0
     assert run_cli("eval", "run", "data.train.0.holdout=0.6", "--step", 0).code == 0
     stages = "stages=[{train: {steps: 1}}, {data: {train: [{path: rows.jsonl, holdout: 0.25}]}, train: {steps: 1}}]"
@@ -106,7 +110,9 @@ def test_other_rows_are_named_and_the_same_rows_in_another_form_are_not(capsys):
     mmrl.train(on_rows(f"data.train={write_rows('rows.jsonl', rows)}"))
     for other in rows[::-1], [row | {"answer": "blue"} for row in rows]:
         write_rows("rows.jsonl", other)
-        with pytest.raises(UserError, match=r"data.train.0 holds other data: 12 of 12 rows .*rows.jsonl, line 1;"):
+        with pytest.raises(
+            UserError, match=r"data.train.0 holds other data: 12 of 12 rows .*rows.jsonl, line 1, line 2"
+        ):
             Trainer(on_rows())
     os.rename("3.png", "three.png")
     rows[3]["image"] = "three.png"
@@ -117,7 +123,7 @@ def test_other_rows_are_named_and_the_same_rows_in_another_form_are_not(capsys):
     rows[7]["answer"] = "blue"
     write_rows("rows.jsonl", rows)
     assert Trainer(on_rows()).steps_done == 2
-    assert re.search(r"2 of 12 rows compared differ.*line 6; .*line 8", capsys.readouterr().err)
+    assert re.search(r"2 of 12 rows compared differ.*line 6, line 8", capsys.readouterr().err)
 
 
 def test_an_edit_between_the_rows_compared_is_still_noticed(monkeypatch, capsys):
@@ -137,8 +143,9 @@ def test_mended_rows_stay_on_their_side_of_the_holdout():
     mmrl.train(on_rows(*overrides))
     write_rows("rows.jsonl", rows)
     mmrl.train(on_rows(*overrides, "train.steps=3"))
+    assert [run_cli("eval", "run", "--step", step).code for step in (0, 2)] == [0, 0]
     evaluated = [[row["id"] for row in read_jsonl(file)] for file in Path("run").rglob("predictions.jsonl")]
-    assert len(evaluated) == 3 and evaluated[0] == evaluated[1] == evaluated[2]
+    assert evaluated == [evaluated[0]] * 5
 
 
 @pytest.mark.parametrize("damage", ["weights-0-0.safetensors", "optimizer-0-0.safetensors", "state.json"])
@@ -187,7 +194,7 @@ def test_a_run_that_cannot_be_written_is_still_evaluated_and_checked():
     "key",
     [
         *("train.steps", "train.learning_rate", "distributed.zero", "model.lora.rank", "data.train.0.weight"),
-        *("tasks.jigsaw.rows", "algorithm.kl_coef"),
+        "algorithm.kl_coef",
     ],
 )
 def test_true_is_not_a_number(key):
