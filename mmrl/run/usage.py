@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from mmrl.config.loading import load_config
+from mmrl.config.loading import load_config, resolve_recipe
 from mmrl.config.schema import Config
 from mmrl.core.addresses import with_placeholder_addresses
 from mmrl.core.console import notice
@@ -94,6 +94,9 @@ def usual_rows_of(config: Config, checkpoint: Checkpoint | None) -> list[UsualRo
     rows = []
     for source in config.data.train:
         try:
+            # A checkpoint's config has not been checked, so a recipe's paths are still text.
+            recipe = source.recipe and resolve_recipe(source.recipe, "recipe", source.task)
+            source = source.model_copy(update={"recipe": recipe})
             rows += SourceRecord.of(Source(source, Router(config.tasks))).usual_rows
         except UserError as error:
             notice(f"Warning: {source.name} cannot be read, so its question is not known: {error}")

@@ -47,7 +47,11 @@ def test_a_project_goes_on_in_another_place(transfer, is_old, tmp_path, monkeypa
     config = settings() | {"plugins": ["own.py"], "output": "runs/x"}
     saved_tiny("qwen2.5-vl")
     config["model"]["name"] = "model"
-    config["data"] = {"train": {"path": "rows.jsonl", "holdout": 0.3}}
+    config["data"] = {
+        "train": [{"path": "rows.jsonl", "holdout": 0.3}, {"recipe": {"name": "media_folder", "root": "own"}}]
+    }
+    Path("own").mkdir()
+    noise(32, 32, 99).save("own/a.png")
     Path("c.yaml").write_text(yaml.safe_dump(config))
     mmrl.train("c.yaml")
     if is_old:
