@@ -22,6 +22,7 @@ _TUNING_SEED = 2  # the shipped configs train on 0 and report on 1
 class Real:
     recipe: str
     title: str
+    overrides: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,12 @@ ROWS = {
     "ocr": Row(Metric("cer", "CER, less is better", -1), "printed lines", Real("receipts", "lines of real receipts")),
     "video_qa": Row(ACCURACY, "clips"),
     "jigsaw": Row(Metric("exact", "Exact order"), "landscapes", Real("photos", "real photos")),
+    "structured": Row(
+        Metric("accuracy", "Mean edit similarity"),
+        "slips",
+        Real("receipt_fields", "real receipts", ("model.max_pixels=786432",)),
+    ),
+    "quality": Row(Metric("srcc", "SRCC"), "landscapes", Real("degraded_photos", "degraded real photos")),
     "mixture": Row(Metric("accuracy", "Mean accuracy"), "generated rows"),
     "zoom": Row(ACCURACY, "scenes"),
     "zoom_off": Row(
@@ -62,6 +69,7 @@ def config_of(name, data, tune, overrides):
             f"data.{split}={json.dumps([{'recipe': {'name': real.recipe, 'root': str(data), 'part': part}}])}"
             for split, part in [("train", "train"), ("eval", "tune" if tune else "report")]
         ]
+        own += real.overrides
     else:
         sources = range(len(load_config(name).data.eval))
         own = [f"data.eval.{number}.recipe.seed={_TUNING_SEED}" for number in sources if tune]
@@ -95,6 +103,27 @@ def photos(root: Path, part: Part):
     samples = [each for each in found if isinstance(each, Sample)]
     parts = {content_digest(each.images[0]): (_part(number), each) for number, each in enumerate(samples)}  # no copies
     yield from (each for own, each in parts.values() if own == part)
+
+
+@register_recipe("receipt_fields")
+def receipt_fields(root: Path, part: Part):
+    """There are only 15 receipts, so every second one is reported on, and the tuning split is the training one."""
+    fields = {name: {"options": {"case_sensitive": False}} for name in ("company", "date", "total")}
+    found = RECIPES.get("key_fields")(root / "ocr_receipts_sroie", fields=list(fields))
+    receipts = [each for each in found if isinstance(each, Sample)]
+    for receipt in receipts[0::2] if part == "report" else receipts[1::2]:
+        yield replace(receipt, verifier={"fields": fields})
+
+
+@register_recipe("degraded_photos")
+def degraded_photos(root: Path, part: Part):
+    """Split by photo. Training has five copies of each, and the other parts have two."""
+    own = {each.images[0] for each in photos(root, part)}
+    for name in "coco", "voc_raccoon":
+        for each in RECIPES.get("degraded")(root / name):
+            is_wanted = part == "train" or each.id.endswith(("-0", "-2"))
+            if root / name / each.extra["group"] in own and is_wanted:
+                yield each
 
 
 def _part(number):

@@ -58,13 +58,18 @@ def coco(
 class CocoFile:
     """A parsed annotation file. Ids are compared as text, since some tools write them as strings."""
 
-    def __init__(self, path: Path, image_folder: Path | None, box_format: BoxFormat | None = None) -> None:
+    def __init__(
+        self, path: Path, image_folder: Path | None, box_format: BoxFormat | None = None, with_polygons: bool = False
+    ) -> None:
         self._box_format: BoxFormat = box_format or "xywh"
         self._path = path
         self._image_folder = image_folder or path.parent
         try:
-            data = json.loads(_POLYGONS.sub('"segmentation": 0', read_text(path)))
+            data = json.loads(read_text(path) if with_polygons else _POLYGONS.sub('"segmentation": 0', read_text(path)))
             self.class_names = {id_text(category["id"]): _class_name(category, path) for category in data["categories"]}
+            self.keypoint_names = {
+                id_text(category["id"]): category.get("keypoints") or [] for category in data["categories"]
+            }
             self._parent_names = {
                 id_text(category["id"]): class_name(category.get("supercategory")) for category in data["categories"]
             }

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import product
+from itertools import pairwise, product
 from random import Random
 from typing import Annotated, Literal
 
@@ -13,7 +13,7 @@ from mmrl_recipes._scenes import COLOURS, KINDS, WHITE, Shape, draw_shapes, on_g
 
 
 def shapes(
-    task: Literal["counting", "grounding", "detection", "vqa"] = "counting",
+    task: Literal["counting", "grounding", "detection", "vqa", "scene_graph", "caption", "preference"] = "counting",
     count: PositiveInt = 256,
     seed: int = 0,
     size: Annotated[int, Field(ge=32, le=4096)] = 256,
@@ -50,6 +50,12 @@ def shapes(
             problem = _detection(scene)
         elif task == "vqa":
             problem = _vqa(scene, rng)
+        elif task == "scene_graph":
+            problem = _scene_graph(scene)
+        elif task == "caption":
+            problem = _caption(scene)
+        elif task == "preference":
+            problem = _preference(scene, rng)
         elif rng.random() < absent:
             problem = Sample(question=f"the {_absent_name(scene, rng)}", answer=None)
         else:
@@ -101,6 +107,29 @@ def _vqa(scene: list[Shape], rng: Random) -> Sample:
         Sample(question="What colour is the leftmost shape?", answer=leftmost.colour),
     ]
     return rng.choice(questions)
+
+
+def _scene_graph(scene: list[Shape]) -> Sample:
+    objects = _detection(scene).answer
+    neighbours = pairwise(range(len(objects)))
+    relations = [{"subject": first, "predicate": "left of", "object": second} for first, second in neighbours]
+    question = "Find every circle, square and triangle. Say that each is left of the one whose left edge comes next."
+    return Sample(question=question, answer={"objects": objects, "relations": relations})
+
+
+def _caption(scene: list[Shape]) -> Sample:
+    names = [shape.name for shape in sorted(scene, key=lambda shape: shape.box)]
+    phrases = [f"{'an' if name.startswith('o') else 'a'} {name}" for name in names]
+    others = sorted({f"{colour} {kind}" for colour, kind in product(COLOURS, KINDS)} - set(names))
+    answer = {"caption": f"The image shows {' and '.join(phrases)}.", "names": names, "absent": others}
+    return Sample(question="Name the colour and the kind of each shape, in one sentence.", answer=answer)
+
+
+def _preference(scene: list[Shape], rng: Random) -> Sample:
+    choices = [f"The {scene[0].name}.", f"The {_absent_name(scene, rng)}."]
+    is_first = rng.random() < 0.5
+    question = "Name one of the shapes in the image."
+    return Sample(question=question, choices=choices if is_first else choices[::-1], answer="A" if is_first else "B")
 
 
 def _absent_name(scene: list[Shape], rng: Random) -> str:

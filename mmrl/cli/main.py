@@ -144,6 +144,24 @@ def sweep(
 
 
 @app.command()
+def mix(
+    config: ConfigArgument,
+    overrides: Overrides = None,
+    seeds: Annotated[int, Option(min=1, help="Train each pilot with this many seeds.")] = 1,
+    metric: Annotated[
+        str, Option(help="Maximise this logged metric. Put - in front to minimise it.")
+    ] = "eval/accuracy",
+    output: Annotated[
+        Path | None, Option("--output", "-o", help="Put the pilots in this folder. The default is OUTPUT-mix.")
+    ] = None,
+) -> None:
+    """Choose the weights of the training sources from short pilot runs. Run it again to resume."""
+    from mmrl.cli.mix import choose_mixture
+
+    choose_mixture(config, overrides or [], seeds, metric, output)
+
+
+@app.command()
 def serve(
     config: ConfigArgument,
     overrides: Overrides = None,

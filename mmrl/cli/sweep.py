@@ -6,7 +6,7 @@ import re
 import signal
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -32,27 +32,17 @@ _FREE_TO_CHANGE = ("output", "logging", "distributed", "train.steps", "train.sav
 
 
 @dataclass(frozen=True)
-class _Run:
+class PlannedRun:
     folder: Path
     overrides: list[str]
     config: Config
 
 
 def run_sweep(config: str, grid: Sequence[str], seeds: str | None, output: Path | None, as_json: bool) -> int:
-    """Returns the exit status: 1 if a run has failed, or the status of a run that a signal has stopped."""
+    """Returns the exit status, which is 1 if a run has failed."""
     axes = _axes(config, grid, seeds)
     runs = _planned_runs(config, axes, output)
-    is_finished = [_is_finished(run) for run in runs]  # so that a folder which is not the run's own shows at once
-    finished = []
-    for number, run in enumerate(runs):
-        notice(f"Run {number + 1} of {len(runs)}: {run.folder}{' is finished.' if is_finished[number] else ''}")
-        status = 0 if is_finished[number] else _train(config, run)
-        if status in (128 + signal.SIGINT, 128 + signal.SIGTERM):
-            return status
-        if status == 0:
-            finished.append(run)
-        else:
-            notice(f"Warning: {run.folder} has failed, and is left out. The same command will try it again.")
+    finished = train_in_turn(config, runs)
     if finished:
         names = [str(run.folder) for run in finished]
         has_one_setting = all(len(values) == 1 for key, values in axes.items() if key != _SEED)
@@ -61,6 +51,41 @@ def run_sweep(config: str, grid: Sequence[str], seeds: str | None, output: Path 
         if len(names) > 1:
             print_comparison(names, "accuracy", as_json)
     return 0 if len(finished) == len(runs) else 1
+
+
+def train_in_turn(
+    config: str, runs: Sequence[PlannedRun], after_each: Callable[[PlannedRun], object] = lambda _: None
+) -> list[PlannedRun]:
+    """Trains the runs that are not finished, and returns all that then are. A signal ends the process."""
+    is_finished = [_is_finished(run) for run in runs]  # so that a folder which is not the run's own shows at once
+    finished = []
+    for number, run in enumerate(runs):
+        notice(f"Run {number + 1} of {len(runs)}: {run.folder}{' is finished.' if is_finished[number] else ''}")
+        status = 0 if is_finished[number] else _train(config, run)
+        if status in (128 + signal.SIGINT, 128 + signal.SIGTERM):
+            raise SystemExit(status)
+        if status == 0:
+            finished.append(run)
+            after_each(run)
+        else:
+            notice(f"Warning: {run.folder} has failed, and is left out. The same command will try it again.")
+    return finished
+
+
+def checked_config(config: str, overrides: Sequence[str]) -> Config:
+    """Returns one run's config. Raises UserError if it has a mistake, or nothing to compare runs on."""
+    with located(" ".join(overrides) or config):
+        settings = load_config(config, overrides)
+    if not _has_evaluation(stages_of(settings)[-1].config):
+        raise UserError("runs are compared on held-out rows; set data.eval, or a `holdout` in data.train")
+    return settings
+
+
+def default_folder(config: Config, suffix: str) -> Path:
+    """Returns OUTPUT-SUFFIX, as a relative path if it lies in the working directory, since that is shorter to read."""
+    assert config.output
+    folder = config.output.with_name(f"{config.output.name}-{suffix}")
+    return folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder
 
 
 def _axes(config: str, grid: Sequence[str], seeds: str | None) -> dict[str, list[str]]:
@@ -103,22 +128,17 @@ def _values(place: str, text: str) -> list[str]:
     return values
 
 
-def _planned_runs(config: str, axes: dict[str, list[str]], output: Path | None) -> list[_Run]:
+def _planned_runs(config: str, axes: dict[str, list[str]], output: Path | None) -> list[PlannedRun]:
     """Checks every run's config, so that a mistake in the last does not show only after the others have trained."""
     runs = []
     for values in itertools.product(*axes.values()):
         chosen = dict(zip(axes, values, strict=True))
         overrides = [f"{key}={value}" for key, value in chosen.items()]
-        with located(" ".join(overrides) or config):
-            settings = load_config(config, overrides)
-        last_stage = stages_of(settings)[-1].config
-        if not _has_evaluation(last_stage):
-            raise UserError("a sweep compares its runs on held-out rows; set data.eval, or a `holdout` in data.train")
+        settings = checked_config(config, overrides)
         varied = [_name_part(key, value) for key, value in chosen.items() if len(axes[key]) > 1 and key != _SEED]
-        assert settings.output
-        parent = output or _near(settings.output.with_name(f"{settings.output.name}-sweep"))
+        parent = output or default_folder(settings, "sweep")
         folder = parent / ",".join([*varied, f"seed={settings.train.seed}"])
-        runs.append(_Run(folder, overrides, settings))
+        runs.append(PlannedRun(folder, overrides, settings))
     return runs
 
 
@@ -127,11 +147,6 @@ def _name_part(key: str, value: str) -> str:
         readable = re.sub(r"[^\w.+-]+", "_", value, flags=re.ASCII).strip("_")[-24:]
         value = f"{readable}-{hashlib.sha256(value.encode()).hexdigest()[:6]}"
     return f"{key}={value}"
-
-
-def _near(folder: Path) -> Path:
-    """Returns a folder inside the working directory by its relative path, which is shorter to read."""
-    return folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder
 
 
 def _has_evaluation(config: Config) -> bool:
@@ -148,7 +163,7 @@ def _evaluates_before_training(config: Config) -> bool:
     return any(source in sources[1] for source in sources[0])
 
 
-def _is_finished(run: _Run) -> bool:
+def _is_finished(run: PlannedRun) -> bool:
     """Raises UserError if the folder holds a run with other settings, whose figures would pass for this one's."""
     checkpoint = Checkpoint.latest(run.folder) if is_a_run(run.folder) else None
     if checkpoint is None:
@@ -173,7 +188,7 @@ def _is_finished(run: _Run) -> bool:
     return True
 
 
-def _train(config: str, run: _Run) -> int:
+def _train(config: str, run: PlannedRun) -> int:
     """Each run has a process of its own, which gives all of its memory back, and may start one for each GPU."""
     quoted_folder = yaml.safe_dump(str(run.folder), default_style='"', width=sys.maxsize).strip()
     command = [sys.executable, "-P", "-m", "mmrl", "train", config, *run.overrides, f"output={quoted_folder}"]

@@ -80,12 +80,12 @@ class SourceConfig(ConfigSection):
         return self
 
 
-def _as_sources(sources: Any) -> Any:
+def as_sources(sources: Any) -> Any:
     """Lets one source stand for a list of one, and a file's name for a source."""
     return [{"path": source} if isinstance(source, str | Path) else source for source in _as_list(sources)]
 
 
-Sources = Annotated[list[SourceConfig], BeforeValidator(_as_sources)]
+Sources = Annotated[list[SourceConfig], BeforeValidator(as_sources)]
 
 
 class CurriculumConfig(ConfigSection):

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from mmrl.config.algorithm import PluginChoice
-from mmrl.config.data import DataConfig, RecipeConfig
+from mmrl.config.data import DataConfig, RecipeConfig, as_sources
 from mmrl.config.migration import migrate
 from mmrl.config.relocation import is_a_run, relocated, run_that_stored
 from mmrl.config.schema import STAGE_KEYS, Config, StageConfig
@@ -34,6 +34,7 @@ from mmrl.core.text_files import read_text
 
 ConfigLike = str | os.PathLike[str] | Mapping[str, Any] | Config
 _LENGTHS_OF_A_RUN = {"steps": "epochs", "epochs": "steps"}  # an override of one takes the place of the other
+_SOURCE_LISTS = (["data", "train"], ["data", "eval"])
 
 
 def shipped_configs() -> dict[str, Path]:
@@ -122,9 +123,11 @@ def apply_override(values: dict[str, Any], override: str) -> None:
         raise UserError(f"{override!r} is not an override; write key=value, as in train.steps=10")
     with located(override):
         node: Any = values
-        for key in keys[:-1]:
+        for place, key in enumerate(keys[:-1]):
             slot = _slot(node, key)
             child = node[slot] if isinstance(node, list) else node.get(slot)
+            if child and keys[place - 1 : place + 1] in _SOURCE_LISTS and keys[place + 1].isdecimal():
+                child = as_sources(child)  # they may be written in a short form
             # The child is copied, because a YAML alias may share it with another key.
             node[slot] = {} if child is None else copy.copy(child)
             node = node[slot]

@@ -60,6 +60,8 @@ class Task:
     # The seconds that `verify` may take, or a method `(sample, options)` that returns them for each row. With a
     # timeout, an `async` one is cancelled, and any other runs on a copy of the task in a process that can be killed.
     timeout: Any = None
+    # False keeps `data.augment` from changing colour, noise and blur, for a task whose labels are about those.
+    takes_degraded_images: bool = True
 
     def __init_subclass__(cls) -> None:
         declared: Any = cls.Options

@@ -90,12 +90,12 @@ class InputSource(Source):
             sample = self._audit.review(sample, self.task(sample.task))
             check_media(sample)
             try:
-                problem = self._router.route(sample, options, needs_label=False)
+                problem = self._router.route(sample, options, needs_label=False, predicting=True)
             except UserError:
                 if not sample.labelled:
                     raise
                 # Such a label is often an empty cell that waits to be filled, and a prediction does not need it.
-                problem = self._router.route(without_label(sample), options, needs_label=False)
+                problem = self._router.route(without_label(sample), options, needs_label=False, predicting=True)
         return replace(problem, verifiable=False)
 
     def _open_rows(self) -> Spool[Item]:

@@ -39,7 +39,9 @@ class Router:
         router.tasks = self.tasks
         return router
 
-    def route(self, sample: Sample, source_options: Mapping[str, Any], needs_label: bool = True) -> Problem:
+    def route(
+        self, sample: Sample, source_options: Mapping[str, Any], needs_label: bool = True, predicting: bool = False
+    ) -> Problem:
         """Returns the sample with its task and options. Raises UserError if the task refuses either."""
         if not sample.task:
             raise UserError("no task is named; set `task` in the row or in its source")
@@ -56,7 +58,7 @@ class Router:
         # A task that makes its own problems makes their labels too.
         verifiable = needs_label or sample.labelled or makes_problems(task)
         if verifiable:
-            check_label(task, sample, Context(options))
+            check_label(task, sample, Context(options, training=not predicting))
         return Problem(replace(sample, verifier=merged_options), task, options, verifiable)
 
     def task(self, name: str) -> Task:

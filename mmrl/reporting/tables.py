@@ -26,10 +26,10 @@ def summary_table(metrics: EvaluationMetrics) -> str:
     if len(metrics.rows) > 1:
         rows.append(["all", f"{sum(metrics.rows.values()):,}", *_with_interval(metrics, "eval/accuracy")])
         others.append([f"{name}={metrics['eval/' + name]:.3g}" for name in _pass_rates(metrics, "eval/")])
-    aligned = _aligned(rows)
-    indent = max(map(len, aligned)) + 2
+    starts = aligned(rows)
+    indent = max(map(len, starts)) + 2
     lines = []
-    for start, figures in zip(aligned, others, strict=True):
+    for start, figures in zip(starts, others, strict=True):
         first, *rest = textwrap.wrap("  ".join(figures), max(30, _WIDTH - indent)) or [""]
         lines += [f"{start:<{indent}}{first}".rstrip(), *(" " * indent + line for line in rest)]
     return "\n".join([*lines, "--all shows every metric, each with its interval."])
@@ -39,7 +39,7 @@ def full_table(metrics: Mapping[str, float]) -> str:
     """Shows the metrics one to a line, each with its interval."""
     names = [name for name in metrics if not name.endswith(("/low", "/high"))]
     rows = [[name, *_with_interval(metrics, name)] for name in names]
-    return "\n".join(_aligned([["metric", "value", "95% interval"], *rows]))
+    return "\n".join(aligned([["metric", "value", "95% interval"], *rows]))
 
 
 def comparison_table(comparison: Comparison) -> str:
@@ -55,7 +55,7 @@ def comparison_table(comparison: Comparison) -> str:
         rows += [[label, *_cells(model.results[place])] for label, model in zip(labels, models, strict=True)]
     if len(models) == 1:
         rows = [row[:4] for row in rows]
-    lines += ["", *_aligned(rows, left=2)]
+    lines += ["", *aligned(rows, left=2)]
 
     if len(models) == 2:
         lines += _changed_rows("Gained", models[1].gained) + _changed_rows("Lost", models[1].lost)
@@ -120,7 +120,7 @@ def _with_interval(metrics: Mapping[str, float], name: str) -> list[str]:
     return [f"{metrics[name]:.4f}", f"[{metrics[f'{name}/low']:.4f}, {metrics[f'{name}/high']:.4f}]"]
 
 
-def _aligned(rows: Sequence[Sequence[str]], left: int = 1) -> list[str]:
+def aligned(rows: Sequence[Sequence[str]], left: int = 1) -> list[str]:
     """Returns the rows as lines, with the first `left` columns flush left and the others flush right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = []

@@ -12,6 +12,7 @@ from mmrl.core.sample import Sample, without_label
 from mmrl.core.segment import opens_thinking
 from mmrl.core.task import Task, makes_problems, parse_answer
 from mmrl.data.bad_rows import BadRows, first_look
+from mmrl.data.images import load_image
 from mmrl.data.source import Source
 from mmrl.rollout.actor import Actor
 from mmrl.rollout.predictions import predictions
@@ -71,7 +72,7 @@ def _predicted_row(given: Sample, group: Group, task: Task) -> Sample:
     (completion,) = group.completions
     context = context_of(completion, group.context)
     # The row of a problem that the task has made must hold that problem. Any other label is hidden from the parser.
-    row = group.sample if makes_problems(task) else given
+    row = _made_problem(given, group.sample) if makes_problems(task) else given
     shown = group.sample if makes_problems(task) else without_label(group.sample)
     extra = {name: value for name, value in row.extra.items() if name not in (ERROR_COLUMN, LABEL_COLUMN)}
     if row.labelled:
@@ -93,6 +94,13 @@ def _predicted_row(given: Sample, group: Group, task: Task) -> Sample:
     if completion.truncated:
         row = replace(row, extra=extra | {ERROR_COLUMN: CUT_OFF})
     return replace(row, answer=label)
+
+
+def _made_problem(given: Sample, prepared: Sample) -> Sample:
+    """Images that `prepare` has left as they were keep their paths, so that no copies of them are written."""
+    if [load_image(image) for image in given.images] == [load_image(image) for image in prepared.images]:
+        return replace(prepared, images=given.images)
+    return prepared
 
 
 def _options_of_the_label(group: Group) -> dict[str, object]:

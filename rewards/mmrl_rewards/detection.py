@@ -1,11 +1,11 @@
-"""Scores a set of labelled boxes, or of points, by one-to-one matching."""
+"""Scores a set of labelled boxes, of points or of anything else by one-to-one matching."""
 
 from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +17,8 @@ from mmrl_rewards.text import normalise_name
 _Matrix = NDArray[np.float64]  # one row for each prediction, and one column for each true object
 _NamedBox = tuple[str, tuple[float, ...]]  # a normalised class name, and coordinates
 _Pair = tuple[float, int, int]  # an IoU, and its row and column in a matrix
+_Predicted = TypeVar("_Predicted", bound=Hashable)
+_True = TypeVar("_True", bound=Hashable)
 _COCO_THRESHOLDS = [level / 100 for level in range(50, 100, 5)]
 
 
@@ -149,6 +151,20 @@ def match_points(predicted: Sequence[Sequence[float]], true: Sequence[Sequence[f
     distances = np.linalg.norm(points[:, None] - true_points, axis=-1)
     matched = _assign((1 - distances / radius).clip(0))
     return Matching(sorted(matched.values()), len(predicted), len(true_points))
+
+
+def match_items(
+    predicted: Sequence[_Predicted], true: Sequence[_True], score: Callable[[_Predicted, _True], float]
+) -> Matching:
+    """Matches any items one to one, so that the total of `score`, from 0 to 1 for each pair, is as large as possible.
+
+    An exact copy of another predicted item never matches, and equal true items count as one.
+    """
+    items = list(dict.fromkeys(predicted))
+    true_items = list(dict.fromkeys(true))
+    scores = np.array([[score(item, true_item) for true_item in true_items] for item in items], float)
+    matched = _assign(scores.reshape(len(items), len(true_items)))
+    return Matching(sorted(matched.values()), len(predicted), len(true_items))
 
 
 def _distinct_points(points: Sequence[Sequence[float]]) -> NDArray[np.float64]:

@@ -1,20 +1,22 @@
-"""Describe an image so well that a model which sees only the description can answer questions about it (CapRL)."""
+"""Describe an image: like a caption, with the right names (RePIC), or so that questions can be answered (CapRL)."""
 
 import asyncio
+import math
+import re
 from dataclasses import replace
 from functools import partial
 from random import Random
 from statistics import fmean
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
-from pydantic import PositiveInt, field_validator
+from pydantic import PositiveInt, model_validator
 
-from mmrl import Context, Judge, Message, Move, Sample, Score, Task
-from mmrl_rewards import format_choices, parse_choice, rouge
-from mmrl_tasks.common import label_error, read_label
+from mmrl import Completion, Context, Group, Judge, Message, Move, Sample, Score, Task
+from mmrl_rewards import format_choices, match_items, parse_choice, rouge
+from mmrl_tasks.common import label_error, mean_parts, read_label
 
 _CANNOT_TELL = "The description does not say."
-_LABEL_FORM = 'a list of {"question": "...", "choices": ["...", "..."], "answer": "B"}, or a caption'
+_LABEL_FORM = 'a caption, {"names": [...]}, or a list of {"question": "...", "choices": ["...", "..."], "answer": "B"}'
 
 
 class _Question(NamedTuple):
@@ -23,22 +25,35 @@ class _Question(NamedTuple):
     right_choice: str
 
 
+class _Reference(NamedTuple):
+    captions: list[str]
+    names: list[str]  # that a description must hold
+    absent: list[str]  # that it must not
+
+
 class Caption(Task):
-    """Asks for a description. The label is a list of multiple-choice questions about the image, or a caption."""
+    """Asks for a description. The label is captions, required names, or multiple-choice questions about the image."""
 
     class Options(Task.Options):
-        judge: Judge | None = None  # the text-only model that answers the questions
+        judge: Judge | None = None  # that answers the label's questions, or with `judged` scores the description
+        judged: bool = False
         questions: PositiveInt = 8  # the most that are asked in training
+        min_words: PositiveInt = 8  # besides the names, that a description needs if the label has no caption
 
-        @field_validator("judge")
-        @classmethod
-        def _refuse_unused_settings(cls, judge: Judge | None) -> Judge | None:
-            if judge and (judge.prompt is not None or judge.images):
+        @model_validator(mode="after")
+        def _check_the_judge(self) -> Self:
+            if self.judged and self.judge is None:
+                raise ValueError("`judged` needs the option `judge`, with at least its `url` and `model`")
+            if self.judge and not self.judged and (self.judge.prompt is not None or self.judge.images):
                 raise ValueError("remove `prompt` and `images`, since this judge only answers questions from the text")
-            return judge
+            return self
 
     def check(self, sample: Sample, context: Context) -> None:
-        if _caption(sample) is None and _questions(sample) and context.options.judge is None:
+        options = context.options
+        if options.judged:
+            if not sample.labelled and not options.judge.images:
+                raise ValueError("`answer` is missing; give a caption, or let the judge see the image with `images`")
+        elif _reference(sample) is None and _questions(sample) and options.judge is None:
             raise ValueError("questions need the option `judge` in the config, with at least its `url` and `model`")
 
     def move_label(self, sample: Sample, move: Move, context: Context) -> Sample | None:
@@ -49,34 +64,77 @@ class Caption(Task):
         return super().prompt(sample, context) or "Describe this image in detail."
 
     def target(self, sample: Sample, context: Context) -> str:
-        return _caption(sample) or " ".join(
-            f"{question.text} {question.right_choice}." for question in _questions(sample)
-        )
+        """Names or questions alone give no caption, so it is then a stiff text that earns the full score."""
+        reference = _reference(sample)
+        if reference is None:
+            return " ".join(f"{question.text} {question.right_choice}." for question in _questions(sample))
+        if reference.captions:
+            return reference.captions[0]
+        return f"Among other things that can be seen here, this picture shows {' and '.join(reference.names)}."
 
     def parse(self, answer: str, sample: Sample, context: Context) -> str:
-        if not any(character.isalnum() for character in answer):
+        if not _words(answer):
             raise ValueError("the description has no words")
         self.check(replace(sample, answer=answer), context)
         return answer
 
-    async def verify(self, answer: str, sample: Sample, context: Context) -> Score | None:
-        if not answer:
+    async def verify(self, answer: str, sample: Sample, context: Context) -> Score | float | None:
+        options = context.options
+        if not _words(answer):
             return Score(0.0, parsed=False)
-        caption = _caption(sample)
-        if caption is not None:
-            return Score(rouge(answer, caption))
+        if options.judged:
+            verdict: float | None = await options.judge.score(Completion(answer, answer=answer), sample, context)
+            return verdict
+        reference = _reference(sample)
+        if reference:
+            return _compared(answer, reference, options.min_words)
         # A group's captions get the same questions, with their choices in the same order, so that only they differ.
         rng = Random(f"{sample.id} {context.progress if context.training else 1}")
         questions = _questions(sample)
         if context.training:
-            questions = rng.sample(questions, min(len(questions), context.options.questions))
+            questions = rng.sample(questions, min(len(questions), options.questions))
         shuffled = [
             question._replace(choices=rng.sample(question.choices, len(question.choices))) for question in questions
         ]
-        results = await asyncio.gather(
-            *(_is_answered(question, answer, context.options.judge) for question in shuffled)
-        )
+        results = await asyncio.gather(*(_is_answered(question, answer, options.judge) for question in shuffled))
         return None if None in results else Score(fmean(map(bool, results)))
+
+    def metrics(self, groups: list[Group]) -> dict[str, float]:
+        references = [(group, _reference(group.sample)) for group in groups if not group.context.options.judged]
+        with_captions = [group for group, reference in references if reference and reference.captions]
+        with_names = [group for group, reference in references if reference and reference.names]
+        rouges = mean_parts(with_captions, "rouge") if with_captions else {}
+        return rouges | (mean_parts(with_names, "names") if with_names else {})
+
+    def draw(self, sample: Sample, answer: str, context: Context) -> tuple[str, str] | None:
+        reference = _reference(sample) if sample.labelled else None
+        return (answer, reference.captions[0]) if reference and reference.captions else None
+
+
+def _compared(answer: str, reference: _Reference, min_words: int) -> Score:
+    """The accuracy is a product, so that neither a list of the names nor fine words without them earn much."""
+    parts = {}
+    if reference.captions:
+        parts["rouge"] = max(rouge(answer, caption) for caption in reference.captions)
+    if reference.names:
+        # One name may hold another, as "red panda" holds "panda", so the longest are taken out first.
+        text = f" {' '.join(_words(answer))} "
+        said = []
+        for name in sorted([*reference.names, *reference.absent], key=len, reverse=True):
+            as_words = f" {' '.join(_words(name))} "
+            if as_words in text:
+                said.append(name)
+            while as_words in text:
+                text = text.replace(as_words, " . ")
+        parts["names"] = match_items(said, reference.names, lambda name, true_name: float(name == true_name)).f1()
+        if not reference.captions:
+            parts["enough_words"] = min(1.0, len(set(_words(text))) / min_words)
+    return Score(math.prod(parts.values()), parts)
+
+
+def _words(text: str) -> list[str]:
+    """Chinese and Japanese have no spaces, so each of their characters counts as a word."""
+    return re.findall(r"[\u3040-\u30ff\u4e00-\u9fff]|[^\W_\u3040-\u30ff\u4e00-\u9fff]+", text.casefold())
 
 
 async def _is_answered(question: _Question, caption: str, judge: Judge) -> bool | None:
@@ -89,11 +147,17 @@ async def _is_answered(question: _Question, caption: str, judge: Judge) -> bool 
     return None if letter is None else choices[ord(letter) - ord("A")] == question.right_choice
 
 
-def _caption(sample: Sample) -> str | None:
-    """Returns the label if it is a caption, which a description is compared with word by word."""
+def _reference(sample: Sample) -> _Reference | None:
+    """Returns the label's captions and names, or None if it may be a list of questions."""
     label = read_label(sample)
-    is_a_broken_list = isinstance(label, str) and label.lstrip().startswith("[{")
-    return label if isinstance(label, str) and label.strip() and not is_a_broken_list else None
+    if isinstance(label, str) and label.lstrip().startswith("[{"):  # a list that is cut off
+        return None
+    fields = label if isinstance(label, dict) else {"caption": label}
+    lists = [fields.get(key) or [] for key in ("caption", "names", "absent")]
+    lists = [texts if isinstance(texts, list) else [texts] for texts in lists]
+    are_texts = all(isinstance(text, str) and _words(text) for texts in lists for text in texts)
+    has_only_known_keys = fields.keys() <= {"caption", "names", "absent"}
+    return _Reference(*lists) if are_texts and has_only_known_keys and (lists[0] or lists[1]) else None
 
 
 def _questions(sample: Sample) -> list[_Question]:

@@ -16,7 +16,22 @@ def ink(image):
     return (np.array(load_image(image)) != 255).any(-1)
 
 
-@pytest.mark.parametrize("name", ["shapes", "text_lines", "moving_shapes", "landscapes", "screens"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "shapes",
+        "text_lines",
+        "moving_shapes",
+        "landscapes",
+        "screens",
+        "slips",
+        "degraded",
+        "snake",
+        "rotations",
+        "arrows",
+        "similar_scenes",
+    ],
+)
 def test_the_seed_decides_the_samples(name):
     first, again, other = (list(RECIPES.get(name)(count=3, seed=seed)) for seed in (0, 0, 1))
     assert first == again

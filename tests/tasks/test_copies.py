@@ -19,6 +19,13 @@ BUILT_IN = {
 }
 # For each task: a recipe, its settings, and the task's options.
 DATA = {
+    "caption": ("shapes", {"task": "caption"}, {}),
+    "comparison": ("similar_scenes", {}, {}),
+    "instances": ("arrows", {}, {}),
+    "preference": ("shapes", {"task": "preference"}, {}),
+    "quality": ("degraded", {}, {}),
+    "scene_graph": ("shapes", {"task": "scene_graph"}, {}),
+    "structured": ("slips", {}, {}),
     "counting": ("shapes", {"points": True}, {"reward": "points"}),
     "detection": ("shapes", {"task": "detection"}, {"iou_threshold": "dynamic"}),
     "grounding": ("shapes", {"task": "grounding"}, {}),
@@ -70,7 +77,7 @@ def load_copy(task, monkeypatch):
     return name
 
 
-@pytest.mark.parametrize("task", sorted(BUILT_IN.keys() - {"caption"}))  # that one needs a judge
+@pytest.mark.parametrize("task", sorted(BUILT_IN))
 def test_a_copy_scores_its_target_in_full(task, monkeypatch):
     recipe, settings, options = DATA[task]
     check_task(load_copy(task, monkeypatch), RECIPES.get(recipe)(count=2, **settings), **options)

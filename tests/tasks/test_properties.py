@@ -1,5 +1,6 @@
 """Seeded properties of every verifier."""
 
+import json
 from random import Random
 
 import pytest
@@ -14,8 +15,9 @@ from mmrl.data.prefetch import decode
 from mmrl.data.routing import Router
 from mmrl.models.loading import load_family
 from mmrl.rollout.prompts import PromptPreparer
+from mmrl.scoring.event_loop import call_and_wait
 from mmrl.testing import check_task, score
-from mmrl_rewards import Region, check_box_verifier, extract_answer
+from mmrl_rewards import Region, check_box_verifier
 
 # task, its options, recipe, its settings
 VARIANTS = [
@@ -34,6 +36,20 @@ VARIANTS = [
     *(("jigsaw", {"kind": kind, "columns": 3}, "landscapes", {}) for kind in ["full", "pair", "box", "pieces"]),
     ("jigsaw", {}, "moving_shapes", {"task": "jigsaw"}),
     ("gui_action", {}, "screens", {}),
+    *(("structured", {"form": form}, "slips", {}) for form in ["json", "tags"]),
+    ("structured", {}, "snake", {}),
+    ("structured", {}, "degraded", {"task": "structured"}),
+    ("scene_graph", {"iou_threshold": 0.99}, "shapes", {"task": "scene_graph"}),
+    *(("quality", {"reward": name}, "degraded", {}) for name in ["threshold", "graded", "ranking"]),
+    ("caption", {}, "shapes", {"task": "caption"}),
+    ("preference", {}, "shapes", {"task": "preference"}),
+    ("comparison", {}, "similar_scenes", {}),
+    ("vqa", {}, "rotations", {}),
+    *(
+        ("instances", {"iou_threshold": 0.99}, "arrows", {"output": output, "find": find})
+        for output in ["rotated_box", "polygon", "keypoints"]
+        for find in ["all", "one"]
+    ),
 ]
 EPISODES = [("keypad", {}, "codes", {"count": 2}), ("zoom_vqa", {}, "shapes", {"task": "vqa"})]
 
@@ -49,7 +65,7 @@ def samples(recipe, settings):
 
 def test_every_task_has_a_variant():
     built_in = {name for name in TASKS.names() if TASKS.get(name).__module__.startswith("mmrl_tasks")}
-    assert {variant[0] for variant in VARIANTS + EPISODES} == built_in - {"caption"}  # a judge reads its answers
+    assert {variant[0] for variant in VARIANTS + EPISODES} == built_in
 
 
 @pytest.mark.parametrize(("task", "options", "recipe", "settings"), VARIANTS + EPISODES, ids=str)
@@ -80,19 +96,19 @@ def test_the_target_scores_1_in_each_real_familys_coordinates(name):
                 continue
             problem = Router({}).route(sample, options)
             prepared = prepare(problem, family, config, 0, 1.0)
-            answer = extract_answer(problem.task.target(prepared.sample, prepared.context))
-            assert problem.task.verify(answer, prepared.sample, prepared.context).accuracy == 1
+            answer = problem.task.target(prepared.sample, prepared.context)
+            assert call_and_wait(problem.task.verify, answer, prepared.sample, prepared.context).accuracy == 1
 
 
 @pytest.mark.parametrize(
     ("task", "options", "recipe", "settings"),
-    [each for each in VARIANTS if each[0] not in ("detection", "ocr")],
+    [each for each in VARIANTS if each[0] not in ("detection", "ocr", "caption")],
     ids=str,
 )
 def test_offering_a_second_answer_scores_0(task, options, recipe, settings):
     plugin = TASKS.get(task)()
-    context = Context(plugin.Options(**options), frames=[Frame()] * 9)
     problems = [Router({}).route(sample, options) for sample in samples(recipe, settings)]
+    context = Context(problems[0].options, frames=[Frame()] * 9)
     config = make_config()
     family = load_family(config.model)
     prepared = [prepare(each, family, config, n, 0).sample for n, each in enumerate(problems)]
@@ -182,3 +198,37 @@ def test_a_megabyte_of_junk_is_scored(unit):
     for task, label, options in LABELS:
         for opening in "x", "B. ", "3. ":
             assert score(task, opening + unit * (10**6 // len(unit)), Sample(answer=label), **options).error is None
+
+
+SQUARE = [[0, 0], [9, 0], [9, 9], [0, 9]]
+FIELDS = {"a": "text", "b": "set", "c": "region"}
+MORE_LABELS = [
+    *(("structured", {"a": "x", "b": [], "c": []}, {"fields": FIELDS, "form": form}) for form in ["json", "tags"]),
+    ("scene_graph", {"objects": [{"label": "a", "box": [1, 2, 30, 40]}], "relations": []}, {}),
+    ("quality", 3, {}),
+    ("comparison", "TFF", {}),
+    ("instances", [{"label": "a", "polygon": SQUARE}], {}),
+    ("instances", {"rotated_box": [0, 0, 9, 9, 5]}, {"output": "rotated_box", "find": "one"}),
+    ("instances", {"keypoints": [[1, 2], None]}, {"output": "keypoints", "find": "one", "keypoints": ["a", "b"]}),
+]
+KEYS = "a b c objects relationships id bbox_2d subject predicate object label polygon rotated_box keypoints rating"
+json_values = st.recursive(
+    st.none() | st.booleans() | st.integers(-9, 10**12) | st.floats() | st.sampled_from(["a", "a.1", "", SQUARE]),
+    lambda values: st.lists(values, max_size=5) | st.dictionaries(st.sampled_from(KEYS.split()), values, max_size=4),
+)
+
+
+@given(json_values)
+def test_json_of_any_structure_gets_a_bounded_score(value):
+    wrapped = [value, dict.fromkeys(KEYS.split(), value), [{key: [value] * 2 for key in KEYS.split()}]]
+    for text in map(json.dumps, wrapped):
+        for task, label, options in MORE_LABELS:
+            scored = score(task, text, Sample(answer=label), **options)
+            assert (scored.error, 0 <= scored.accuracy <= 1) == (None, True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("unit", ["[", "T", "<a>", "<answer>", '{"polygon": [[0, 0], [9, 0], [9, 9]]}, ', "a "])
+def test_the_structured_tasks_score_a_megabyte_of_junk_too(unit):
+    for task, label, options in [*MORE_LABELS, ("caption", {"names": ["a"]}, {})]:
+        assert score(task, "[" + unit * (10**6 // len(unit)) + "]", Sample(answer=label), **options).error is None

@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 import mmrl
-from helpers import make_config, write_rows
+from helpers import make_config, read_jsonl, write_rows
 from mmrl.config.loading import load_config, shipped_configs
 from mmrl.core.registry import RECIPES
 
@@ -21,11 +21,23 @@ STANDARD_METRICS = {
     "jigsaw": ["exact"],
     "gui_action": ["step_accuracy"],
 }
+# These have only a config for a laptop.
+MORE_METRICS = {
+    "structured": ["exact", "field/total"],
+    "scene_graph": ["recall@0.5", "objects"],
+    "quality": ["srcc", "plcc"],
+    "caption": ["rouge", "names"],
+    "preference": ["accuracy"],
+    "comparison": ["pair_accuracy"],
+    "instances": ["ap", "recall@0.5"],
+    "snake": ["field/best_answer"],
+    "rotation": ["accuracy"],
+}
 # A random model seldom earns a reward, and a KL term makes every group go through the training pass all the same.
 SMALL = ["model.name=tiny:qwen2.5-vl", "rollout.max_new_tokens=4", "algorithm.kl_coef=0.01"]
 
 
-@pytest.mark.parametrize("task", STANDARD_METRICS)
+@pytest.mark.parametrize("task", STANDARD_METRICS | MORE_METRICS)
 def test_the_laptop_config(task):
     counts = "data.train.0.recipe.count=4", "data.eval.0.recipe.count=3"
     stages = range(len(load_config(task).stages))
@@ -36,7 +48,8 @@ def test_the_laptop_config(task):
     assert last["step"] == 3 * max(1, len(stages))
     assert (last["tokens/computed"] > 0, last[f"source/{source}/verifier_errors"]) == (True, 0)
     assert last["logprob_gap"] < 1e-4
-    assert {f"eval/{source}/{name}" for name in STANDARD_METRICS[task]} <= last.keys()
+    assert {f"eval/{source}/{name}" for name in (STANDARD_METRICS | MORE_METRICS)[task]} <= last.keys()
+    assert not any(item["fault"] for item in read_jsonl(config.output / "gallery.jsonl"))
 
 
 @pytest.mark.parametrize("task", STANDARD_METRICS)

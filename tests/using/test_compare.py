@@ -12,6 +12,7 @@ from scipy import stats
 import mmrl
 from helpers import Colour, make_config, read_jsonl, run_cli, write_rows
 from mmrl import register_task
+from mmrl.algorithms.mixture_model import MixtureModel, pilot_mixtures
 from mmrl.cli import sweep
 from mmrl.scoring.paired import paired_interval
 
@@ -246,3 +247,39 @@ def test_values_are_split_only_outside_brackets_and_quotes():
     assert sweep._values("", "[flip, crop],[], {rank: 2, alpha: 4},'a, b',1e-4") == [
         *("[flip, crop]", "[]", "{rank: 2, alpha: 4}", "'a, b'", "1e-4")
     ]
+
+
+def test_the_mixture_model_finds_a_known_best_mixture():
+    mixtures = pilot_mixtures(4)
+    best = np.array([0.5, 0.3, 0.15, 0.05])
+    model = MixtureModel.fit(mixtures, 0.9 - np.square(mixtures - best).sum(axis=1))
+    assert model.best(4) == pytest.approx(best, abs=1e-3) and model.error < 1e-9
+    assert MixtureModel.fit(mixtures, np.random.default_rng(0).normal(0, 0.1, len(mixtures))).error > 0.05
+
+
+@register_task("tallying")
+class Tallying(Colour):
+    """Its evaluation is best when 70% of the training prompts have come from the source `rows`."""
+
+    def __init__(self):
+        self.seen = []
+
+    def score_batch(self, groups):
+        self.seen += [group.sample.source == "rows" for group in groups]
+        return groups
+
+    def metrics(self, groups):
+        return {"distance": (np.mean(self.seen or [0]) - 0.7) ** 2}
+
+
+def test_mix_chooses_weights_from_pilot_runs(trained_by_the_sweep):
+    for name in "rows", "other":
+        write_rows(f"{name}.jsonl", [{"task": "tallying", "question": "Hi", "answer": "red"}])
+    mix = "mix", "c.yaml", "data.train=[rows.jsonl, other.jsonl]", "train.prompts_per_step=20"
+    assert "did you mean 'eval/rows/distance'" in run_cli(*mix, "--metric", "eval/rows/distanse").err
+    assert len(trained_by_the_sweep) == 1
+    result = run_cli(*mix, "--metric=-eval/rows/distance")
+    weights = re.search(r"add: data.train.0.weight=(.*) data.train.1.weight=(.*)", result.out).groups()
+    assert list(map(float, weights)) == pytest.approx([0.7, 0.3], abs=0.02)
+    assert len(trained_by_the_sweep) == 5 and "do not show" not in result.out
+    assert "from 2 to 12 sources" in run_cli("mix", "c.yaml").err

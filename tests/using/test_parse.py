@@ -1,5 +1,6 @@
 """A predicted answer, used as the label of its own completion, scores 1."""
 
+import json
 from dataclasses import replace
 from random import Random
 
@@ -55,6 +56,35 @@ CASES = [
     ("jigsaw", {"kind": "pieces"}, {"question": ""}, "2, 1, 4, 3"),
     ("jigsaw", {"kind": "pair"}, {"question": ""}, "C"),
     ("jigsaw", {"kind": "box"}, {"question": ""}, BOX),
+    (
+        "structured",
+        {"fields": {"shop": "text", "date": "text", "logo": "box"}},
+        {},
+        f'{{"Shop": "A & B", "date": null, "logo": {BOX}}}',
+    ),
+    (
+        "structured",
+        {"fields": {"answer": "answer", "bbox": "region", "seen": "set"}, "form": "tags"},
+        {},
+        f"<answer>red</answer><bbox>[{BOX}]</bbox><seen>a, b</seen>",
+    ),
+    (
+        "scene_graph",
+        {},
+        {},
+        json.dumps(
+            {
+                "objects": [{"id": "dog.1", "bbox_2d": [31, 47, 150, 139]}, {"id": "mat.2", "bbox_2d": [9, 9, 90, 90]}],
+                "relationships": [{"subject": "dog.1", "predicate": "on", "object": "mat.2"}],
+            }
+        ),
+    ),
+    ("quality", {"label_scale": [100, 0]}, {}, "I rate it.\nAnswer: 3.7"),
+    ("preference", {}, {"choices": ["a cat", "a dog"]}, "Response B"),
+    ("comparison", {}, {"images": ["turned.jpg", "plain.png"]}, "T, F, F"),
+    ("instances", {}, {}, '[{"label": "dog", "polygon": [[31, 47], [150, 47], [99, 139]]}]'),
+    ("instances", {"output": "rotated_box", "find": "one"}, {}, '{"rotated_box": [31, 47, 150, 139, 30]}'),
+    ("instances", {"output": "keypoints", "keypoints": ["a", "b"]}, {}, '[{"keypoints": [[31, 47], null]}]'),
     ("keypad", {}, {"images": [], "answer": "123"}, '{"action": "click", "point": [31, 47]}'),
     ("temporal_grounding", {}, {"images": [], "videos": ["a.mov"]}, "from 0.5 to 1.25"),
     ("video_qa", {"kind": "free_form"}, {"images": [], "videos": ["a.mov"]}, "A man opens the door."),
@@ -109,6 +139,8 @@ def test_an_answer_scores_1_as_its_own_label(name, media, tmp_path):
         problem = router.route(row_to_sample(stored, tmp_path), {})
         for training in False, True:
             group = answered(problem, text, family, config, training)
+            if task == "preference" and group.sample.choices != stored["choices"]:
+                continue  # training has swapped the two answers
             Scorer(router.tasks).score([group], [None])
             assert group.completions[0].accuracy == 1, (task, text, training, stored["answer"])
 

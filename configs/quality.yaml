@@ -1,0 +1,12 @@
+# For a laptop's CPU. Rates pictures that are blurred, noisy, compressed or dark. The recipe's `root` takes your photos.
+model:
+  name: HuggingFaceTB/SmolVLM-256M-Instruct
+  lora: {rank: 16}
+  max_pixels: 65536
+data:
+  train:
+    - recipe: {name: degraded, count: 160, seed: 0}
+  eval:
+    - recipe: {name: degraded, count: 60, seed: 1}
+rollout: {group_size: 32, max_new_tokens: 3}
+train: {steps: 40, prompts_per_step: 8, learning_rate: 2e-4, schedule: linear, warmup_steps: 3}

@@ -1,0 +1,12 @@
+# For a laptop's CPU. Says by how much a figure was turned.
+model:
+  name: HuggingFaceTB/SmolVLM-256M-Instruct
+  lora: {rank: 16}
+  max_pixels: 65536
+data:
+  train:
+    - recipe: {name: rotations, count: 160, seed: 0}
+  eval:
+    - recipe: {name: rotations, count: 60, seed: 1}
+rollout: {group_size: 8, max_new_tokens: 4}
+train: {steps: 40, prompts_per_step: 8, learning_rate: 2e-4, schedule: linear, warmup_steps: 3}

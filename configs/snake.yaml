@@ -1,0 +1,17 @@
+# For a laptop's CPU. Picks a move in Snake, and names the fatal ones.
+model:
+  name: HuggingFaceTB/SmolVLM-256M-Instruct
+  lora: {rank: 16}
+  max_pixels: 65536
+data:
+  train:
+    - recipe: {name: snake, count: 160, seed: 0}
+  eval:
+    - recipe: {name: snake, count: 60, seed: 1}
+rollout: {group_size: 8, max_new_tokens: 48}
+stages:
+  - name: shown  # this model cannot write such an answer until it has seen some
+    algorithm: {name: sft}
+    train: {steps: 60, prompts_per_step: 8, learning_rate: 8e-4, warmup_steps: 3}
+  - name: rl
+    train: {steps: 20, prompts_per_step: 4, learning_rate: 2e-4, schedule: linear, warmup_steps: 3}

@@ -1,0 +1,59 @@
+"""The reward function `trace`, which aligns the reasoning with the steps of a reference (after MOSS-ChatV)."""
+
+import re
+from collections import defaultdict
+from statistics import fmean
+
+import numpy as np
+
+from mmrl.core.cells import parse_cell
+from mmrl.core.errors import UserError
+from mmrl.core.group import Completion, Context
+from mmrl.core.sample import Sample
+from mmrl_rewards import rouge
+
+_SENTENCE_END = re.compile(r"(?<=[.!?])\s+|[\n。！？]+")  # noqa: RUF001
+_MOST_SENTENCES = 200
+_LONGEST_SENTENCE = 1000
+
+
+def trace(completion: Completion, sample: Sample, context: Context, column: str = "trace") -> float:
+    """Gives how well the reasoning follows the steps in the row's `column`, in their order, from 0 to 1.
+
+    Dynamic time warping pairs the reasoning's sentences with the steps. Each step then earns the mean ROUGE of its
+    sentences, so padding lowers the reward, and saying one step again makes up for no other.
+    """
+    reference = parse_cell(sample.extra.get(column))
+    steps = _sentences(reference) if isinstance(reference, str) else reference
+    if not isinstance(steps, list) or not steps or not all(isinstance(step, str) for step in steps):
+        raise UserError(f"the reward function trace needs a text or a list of steps in the row's `{column}`")
+    reasoning, *rest = re.split(r"</think(?:ing)?>", completion.text, maxsplit=1)
+    sentences = _sentences(re.sub(r"<think(?:ing)?>", "", reasoning)) if rest else []
+    if not sentences or len(sentences) > _MOST_SENTENCES:
+        return 0.0
+    similarities = np.array([[rouge(sentence[:_LONGEST_SENTENCE], step) for step in steps] for sentence in sentences])
+    by_step = defaultdict(list)
+    for sentence, step in warping_path(1 - similarities):
+        by_step[step].append(similarities[sentence, step])
+    return fmean(fmean(values) for values in by_step.values())
+
+
+def warping_path(costs: np.ndarray) -> list[tuple[int, int]]:
+    """Returns the cheapest path from the first cell to the last that only goes down, right or both."""
+    rows, columns = costs.shape
+    totals = np.full((rows + 1, columns + 1), np.inf)
+    totals[0, 0] = 0
+    for row, column in np.ndindex(rows, columns):
+        cheapest_before = min(totals[row, column], totals[row, column + 1], totals[row + 1, column])
+        totals[row + 1, column + 1] = costs[row, column] + cheapest_before
+    path = []
+    cell = (rows, columns)
+    while cell != (0, 0):
+        row, column = cell
+        path.append((row - 1, column - 1))
+        cell = min([(row - 1, column - 1), (row - 1, column), (row, column - 1)], key=lambda before: totals[before])
+    return path[::-1]
+
+
+def _sentences(text: str) -> list[str]:
+    return [sentence for sentence in _SENTENCE_END.split(text) if any(map(str.isalnum, sentence))]

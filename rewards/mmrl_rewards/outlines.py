@@ -1,0 +1,67 @@
+"""Compares shapes other than upright boxes: polygons, rotated boxes and keypoints."""
+
+import math
+from collections.abc import Sequence
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+
+Point = Sequence[float]
+Polygon = Sequence[Point]
+_MASK_SIDE = 512
+
+
+def polygon_iou(first: Sequence[Polygon], second: Sequence[Polygon]) -> float:
+    """Returns the IoU of two masks, each of which is the union of its polygons.
+
+    Both are stretched to fill one mask of 512 x 512. That leaves their IoU as it is, and a small object's is as precise
+    as a large one's.
+    """
+    first_parts = [np.array(polygon, dtype=float) for polygon in first]
+    second_parts = [np.array(polygon, dtype=float) for polygon in second]
+    first_points = np.concatenate(first_parts)
+    second_points = np.concatenate(second_parts)
+    if np.array_equal(first_points, second_points):  # also where rounding has left neither any area
+        return 1.0
+    lowest = np.array([first_points.min(axis=0), second_points.min(axis=0)])
+    highest = np.array([first_points.max(axis=0), second_points.max(axis=0)])
+    if (lowest.max(axis=0) >= highest.min(axis=0)).any():
+        return 0.0
+    from pycocotools import mask
+
+    origin = lowest.min(axis=0)
+    stretch = _MASK_SIDE / (highest.max(axis=0) - origin)
+
+    def encoded(parts: list[Any]) -> Any:
+        flat_parts = [((part - origin) * stretch).ravel().tolist() for part in parts]
+        return mask.merge(mask.frPyObjects(flat_parts, _MASK_SIDE, _MASK_SIDE))
+
+    return float(mask.iou([encoded(first_parts)], [encoded(second_parts)], [False])[0, 0])
+
+
+def rotated_corners(box: Sequence[float], degrees: float) -> list[tuple[float, float]]:
+    """Returns the corners of a box that is turned about its centre, clockwise as an image shows it."""
+    left, top, right, bottom = box
+    centre_x = (left + right) / 2
+    centre_y = (top + bottom) / 2
+    cos = math.cos(math.radians(degrees))
+    sin = math.sin(math.radians(degrees))
+    corners = []
+    for x, y in (left, top), (right, top), (right, bottom), (left, bottom):
+        across = x - centre_x
+        down = y - centre_y
+        corners.append((centre_x + across * cos - down * sin, centre_y + across * sin + down * cos))
+    return corners
+
+
+def keypoint_similarity(
+    predicted: Sequence[Point | None], true: Sequence[Point | None], sigmas: Sequence[float], area: float
+) -> float:
+    """Returns COCO's OKS. A point that the label lacks does not count, and one that the prediction lacks earns 0."""
+    similarities = []
+    for point, true_point, sigma in zip(predicted, true, sigmas, strict=True):
+        if true_point:
+            distance = math.dist(point, true_point) if point else math.inf
+            similarities.append(math.exp(-(distance**2) / (2 * area * (2 * sigma) ** 2)))
+    return fmean(similarities) if similarities else 0.0

@@ -1,0 +1,227 @@
+"""Find the objects, and say how they relate."""
+
+import json
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from PIL import Image, ImageDraw
+
+from mmrl import Context, Group, Message, Move, Sample, Score, Task
+from mmrl_rewards import Region, apply_threshold, box_iou, match_items, normalise_name, parse_literals
+from mmrl_tasks.common import (
+    IouOptions,
+    answer_as_label,
+    answer_for_scoring,
+    as_box,
+    box_form,
+    box_key,
+    check_inside_image,
+    coordinate_units,
+    current_iou_threshold,
+    draw_regions,
+    label_error,
+    label_for_scoring,
+    mean_parts,
+    read_boxes,
+    read_label,
+    written_box,
+)
+
+_LABEL_FORM = (
+    '{"objects": [{"label": "dog", "box": [...]}, ...], "relations": [{"subject": 0, "predicate": "on", "object": 1}]}'
+)
+_BOX_KEYS = ("bbox_2d", "box_2d", "bbox", "box")
+_LINE_HEIGHT = 14
+_MOST_LINES = 12
+
+
+class _Object(NamedTuple):
+    name: str
+    box: tuple[float, ...]
+
+
+class _Triplet(NamedTuple):
+    subject: _Object
+    predicate: str
+    object: _Object
+
+
+class _Graph(NamedTuple):
+    """None stands for an entry that cannot be read, such as a relation to an unknown id. It counts as wrong."""
+
+    objects: list[_Object | None]
+    triplets: list[_Triplet | None]
+
+
+class SceneGraph(Task):
+    """Asks for objects and relations. In the label, a relation names its two objects by their places in the list."""
+
+    class Options(IouOptions):
+        predicates: tuple[str, ...] = ()  # those that the prompt offers
+
+    def check(self, sample: Sample, context: Context) -> None:
+        if len(sample.images) > 1:
+            raise ValueError("scene_graph takes one image to a row")
+        objects, relations = _label(sample)
+        check_inside_image([true_object.box for true_object in objects], context)
+        offered = [normalise_name(predicate) for predicate in context.options.predicates]
+        for _, predicate, _ in relations:
+            if offered and normalise_name(predicate) not in offered:
+                raise ValueError(f"the prompt does not offer {predicate!r}; add it to the option `predicates`")
+
+    def move_label(self, sample: Sample, move: Move, context: Context) -> Sample | None:
+        if move.kind == "crop" or not sample.labelled:
+            return None
+        objects, relations = _label(sample)
+        moved = [true_object._replace(box=tuple(move.coordinates(true_object.box))) for true_object in objects]
+        return replace(sample, answer=_as_answer(moved, relations))
+
+    def prompt(self, sample: Sample, context: Context) -> str | list[Message]:
+        return super().prompt(sample, context) or "Find the objects and their relations."
+
+    def instruction(self, sample: Sample, context: Context) -> str:
+        predicates = context.options.predicates
+        return (
+            f'Answer with {{"objects": [{{"id": "name.1", "{box_key(context)}": {box_form(context)}}}, ...], '
+            '"relationships": [{"subject": "name.1", "predicate": "...", "object": "name.2"}, ...]}, '
+            f"{coordinate_units(context)}." + (f" Use these predicates: {', '.join(predicates)}." if predicates else "")
+        )
+
+    def target(self, sample: Sample, context: Context) -> str:
+        objects, relations = _label(sample)
+        # Two objects can round to one, and a copy would count as wrong.
+        written = [(true_object.name, tuple(written_box(true_object.box, context))) for true_object in objects]
+        ids = {entry: f"{entry[0]}.{number}" for number, entry in enumerate(dict.fromkeys(written), start=1)}
+        triplets = [(ids[written[subject]], predicate, ids[written[other]]) for subject, predicate, other in relations]
+        graph = {
+            "objects": [{"id": object_id, box_key(context): box} for (_, box), object_id in ids.items()],
+            "relationships": [_relation(*triplet) for triplet in dict.fromkeys(triplets)],
+        }
+        return json.dumps(graph, ensure_ascii=False)
+
+    def parse(self, answer: str, sample: Sample, context: Context) -> dict[str, Any]:
+        """Leaves out copies, and entries that cannot be read."""
+        graph = _read_graph(answer, context)
+        if graph is None:
+            raise ValueError("the answer is not one scene graph")
+        found = list(dict.fromkeys(filter(None, graph.objects)))
+        objects = [entry._replace(box=tuple(answer_as_label(entry.box, context))) for entry in found]
+        triplets = dict.fromkeys(filter(None, graph.triplets))
+        check_inside_image([entry.box for entry in objects], context)
+        return _as_answer(objects, [(found.index(t.subject), t.predicate, found.index(t.object)) for t in triplets])
+
+    def verify(self, answer: str, sample: Sample, context: Context) -> Score:
+        graph = _read_graph(answer, context)
+        if graph is None:
+            return Score(0.0, dict.fromkeys(["objects", "triplets", "recall@0.5", "precision@0.5"], 0.0), parsed=False)
+        objects, relations = _label(sample)
+        true = [_Object(normalise_name(name), label_for_scoring(box, context)) for name, box in objects]
+        true_triplets = [_Triplet(true[first], normalise_name(name), true[second]) for first, name, second in relations]
+        threshold = current_iou_threshold(context)
+
+        def object_score(found: _Object | None, true_object: _Object) -> float:
+            if found is None or found.name != true_object.name:
+                return 0.0
+            return apply_threshold(box_iou(answer_for_scoring(found.box, context), true_object.box), threshold)
+
+        def triplet_score(found: _Triplet | None, triplet: _Triplet) -> float:
+            if found is None or found.predicate != triplet.predicate:
+                return 0.0
+            return min(object_score(found.subject, triplet.subject), object_score(found.object, triplet.object))
+
+        triplets = match_items(graph.triplets, true_triplets, triplet_score)
+        precision, recall = triplets.precision_and_recall(0.5)
+        parts = {"objects": match_items(graph.objects, true, object_score).f1(), "triplets": triplets.f1()}
+        # Saying that there are no relations must earn nothing by itself.
+        has_relations = bool(graph.triplets or true_triplets)
+        accuracy = (parts["objects"] + parts["triplets"]) / 2 if has_relations else parts["objects"]
+        parsed = None not in graph.objects and None not in graph.triplets
+        return Score(accuracy, parts | {"recall@0.5": recall, "precision@0.5": precision}, parsed)
+
+    def metrics(self, groups: list[Group]) -> dict[str, float]:
+        return mean_parts(groups, "objects", "triplets", "recall@0.5", "precision@0.5")
+
+    def draw(self, sample: Sample, answer: str, context: Context) -> Image.Image | None:
+        """Returns the boxes as in detection, above the answer's relations and the label's."""
+        objects, relations = _label(sample)
+        graph = _read_graph(answer, context) or _Graph([], [])
+        found = [Region(entry.box, entry.name) for entry in graph.objects if entry]
+        boxes = draw_regions(sample, context, [Region(box, name) for name, box in objects], found)
+        if boxes is None:
+            return None
+        true_lines = [f"{objects[first].name} {name} {objects[second].name}" for first, name, second in relations]
+        lines = {normalise_name(line): (0, 130, 0) for line in true_lines}
+        for triplet in filter(None, graph.triplets):
+            lines.setdefault(f"{triplet.subject.name} {triplet.predicate} {triplet.object.name}", (230, 30, 30))
+        shown = list(lines.items())[:_MOST_LINES]
+        line_height = max(_LINE_HEIGHT, boxes.width // 24)
+        picture = Image.new("RGB", (boxes.width, boxes.height + line_height * len(shown)), "white")
+        picture.paste(boxes)
+        pen = ImageDraw.Draw(picture)
+        for number, (line, colour) in enumerate(shown):
+            pen.text((2, boxes.height + number * line_height), line[:80], colour, font_size=line_height - 2)
+        return picture
+
+
+def _label(sample: Sample) -> tuple[list[_Object], list[tuple[int, str, int]]]:
+    """Returns the label's objects and relations. Raises ValueError if it is not a scene graph."""
+    label = read_label(sample)
+    try:
+        objects = [_Object(item["label"].strip(), as_box(item["box"])) for item in label["objects"]]
+        relations = [(item["subject"], item["predicate"].strip(), item["object"]) for item in label["relations"]]
+    except (KeyError, TypeError, AttributeError):
+        raise label_error(_LABEL_FORM, label) from None
+    for subject, _, other in relations:
+        if not all(type(place) is int and 0 <= place < len(objects) for place in (subject, other)):
+            raise ValueError(f"a relation joins {subject!r} and {other!r}; give places in `objects`, counted from 0")
+    return objects, relations
+
+
+def _as_answer(objects: list[_Object], relations: list[tuple[int, str, int]]) -> dict[str, Any]:
+    return {
+        "objects": [{"label": name, "box": list(box)} for name, box in objects],
+        "relations": [_relation(*relation) for relation in relations],
+    }
+
+
+def _relation(subject: Any, predicate: str, other: Any) -> dict[str, Any]:
+    return {"subject": subject, "predicate": predicate, "object": other}
+
+
+def _read_graph(answer: str, context: Context) -> _Graph | None:
+    """Returns the answer's graph in the model's units, with normalised names, or None if it is not one graph."""
+    values = parse_literals(answer)
+    if not values or len(values) > 1 or not isinstance(values[0], dict):
+        return None
+    entries = values[0].get("objects")
+    relations = values[0].get("relationships", values[0].get("relations", []))
+    if not isinstance(entries, list) or not isinstance(relations, list):
+        return None
+    objects = [_read_object(entry, context) for entry in entries]
+    by_id: dict[str, _Object | None] = {}
+    for entry, found in zip(entries, objects, strict=True):
+        if found:
+            object_id = str(entry.get("id")).lower()
+            by_id[object_id] = None if object_id in by_id else found  # one id for two objects would be a hedge
+    return _Graph(objects, [_read_triplet(relation, by_id) for relation in relations])
+
+
+def _read_object(entry: Any, context: Context) -> _Object | None:
+    if not isinstance(entry, dict):
+        return None
+    boxes = [entry[key] for key in _BOX_KEYS if key in entry]
+    regions = read_boxes(json.dumps(boxes[0]), context) if len(boxes) == 1 else None
+    if not regions or len(regions) > 1:
+        return None
+    object_id = str(entry.get("id", ""))
+    name, _, number = object_id.rpartition(".")
+    name = str(entry.get("label") or (name if number.isdecimal() else object_id))
+    return _Object(normalise_name(name), regions[0].coordinates)
+
+
+def _read_triplet(relation: Any, by_id: dict[str, _Object | None]) -> _Triplet | None:
+    if not isinstance(relation, dict) or not isinstance(relation.get("predicate"), str):
+        return None
+    subject = by_id.get(str(relation.get("subject")).lower())
+    other = by_id.get(str(relation.get("object")).lower())
+    return _Triplet(subject, normalise_name(relation["predicate"]), other) if subject and other else None
