@@ -12,6 +12,7 @@ from mmrl.core.callback import Callback
 from mmrl.core.errors import UserError
 from mmrl.core.frame import Frame
 from mmrl.core.group import Completion, Context, Group, Score
+from mmrl.core.images import load_image
 from mmrl.core.loss_inputs import LossInputs
 from mmrl.core.move import Move
 from mmrl.core.registry import (
@@ -60,6 +61,7 @@ __all__ = [
     "ViewResult",
     "evaluate",
     "load_config",
+    "load_image",
     "predict",
     "read_rows",
     "read_text",

@@ -65,7 +65,9 @@ def coco_instances(
 
 def _keypoint_names(data: CocoFile, names: list[str], path: Path) -> list[str]:
     lists = {tuple(data.keypoint_names[key]) for key, name in data.class_names.items() if name in names}
-    if len(lists) != 1 or () in lists:
+    if lists == {()}:
+        raise UserError(f"{path} lists no `keypoints`; COCO's own are in its files person_keypoints_*.json")
+    if len(lists) != 1:
         raise UserError(
             f"{path}: the categories do not all list the same `keypoints`; pick some that do with `classes`"
         )

@@ -8,10 +8,10 @@ from random import Random
 from typing import Annotated, Literal
 
 import numpy as np
-from PIL import Image, ImageEnhance, ImageFilter, ImageOps
+from PIL import Image, ImageEnhance, ImageFilter
 from pydantic import Field, PositiveInt
 
-from mmrl import Sample, UserError
+from mmrl import Sample, UserError, load_image
 from mmrl_recipes._folders import IMAGES, files_in
 from mmrl_recipes._scenes import to_png
 from mmrl_recipes.landscapes import landscapes
@@ -55,10 +55,12 @@ def degraded(
         kind = rng.choice(kinds)
         photo = photos[place]
         try:
-            image = _opened(photo, size)
-        except (OSError, ValueError, Image.DecompressionBombError) as error:
-            yield UserError(f"cannot read {photo!s:.200} ({error})")
+            image = load_image(photo)
+        except UserError as error:
+            yield error
             continue
+        image.thumbnail((size, size))
+        image.info.clear()  # a colour profile or a transparent colour of the file does not fit the copy
         if severity:
             image = _degrade(image, kind, _AMOUNTS[kind][severity - 1], rng)
         # The group keeps all copies of one photo on one side of a hold-out split.
@@ -74,14 +76,9 @@ def _with_fields(row: Sample, kinds: list[Kind], kind: str, severity: int) -> Sa
         "severity": as_a_name | {"choices": list(_SEVERITIES), "weight": 0.75, "when": "distortion"},
     }
     answer = {"distortion": kind if severity else "none", "severity": _SEVERITIES[severity]}
-    return replace(row, question="How is this image distorted?", answer=answer, verifier={"fields": fields})
-
-
-def _opened(photo: Path | bytes, size: int) -> Image.Image:
-    with Image.open(photo if isinstance(photo, Path) else io.BytesIO(photo)) as stored:
-        image = ImageOps.exif_transpose(stored).convert("RGB")
-    image.thumbnail((size, size))
-    return image
+    return replace(
+        row, question="How is this image distorted?", answer=answer, verifier={"fields": fields, "judges_quality": True}
+    )
 
 
 def _degrade(image: Image.Image, kind: str, amount: float, rng: Random) -> Image.Image:

@@ -13,26 +13,26 @@ from mmrl_recipes._folders import IMAGES, files_in, find_child
 
 
 def key_fields(
-    root: Path, images: Path | None = None, keys: Path | None = None, fields: list[str] | None = None
+    root: Path, images: Path | None = None, labels: Path | None = None, fields: list[str] | None = None
 ) -> Iterator[Item]:
     """Yields a `structured` row for each JSON file. `fields` picks some of their keys; by default all are asked for.
 
     A field that a file lacks becomes null, so that the prompt does not give away which fields a document has.
     """
     image_files = FileIndex(images or find_child(root, "img", "images") or root, IMAGES)
-    labels: dict[Path, dict[str, Any]] = {}
-    for file in files_in(keys or find_child(root, "key", "keys", "entities") or root, {".json", ".txt"}):
+    by_file: dict[Path, dict[str, Any]] = {}
+    for file in files_in(labels or find_child(root, "key", "keys", "entities") or root, {".json", ".txt"}):
         try:
-            labels[file] = _read_fields(file)
+            by_file[file] = _read_fields(file)
         except UserError as error:
             yield error
-    known = list(dict.fromkeys(name for label in labels.values() for name in label))
+    known = list(dict.fromkeys(name for label in by_file.values() for name in label))
     unknown = [name for name in fields or [] if name not in known]
     if unknown:
         raise UserError(f"fields: no file has {unknown[0]!r}; choose from {', '.join(known)}")
     names = fields or known
-    yield LeftOut("images without a file of fields", max(0, len(image_files.paths) - len(labels)))
-    for file, label in labels.items():
+    yield LeftOut("images without a file of fields", max(0, len(image_files.paths) - len(by_file)))
+    for file, label in by_file.items():
         try:
             image = image_files.find(file.stem)
         except UserError as error:

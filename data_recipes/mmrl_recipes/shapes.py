@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import pairwise, product
+from itertools import permutations, product
 from random import Random
 from typing import Annotated, Literal
 
@@ -111,9 +111,11 @@ def _vqa(scene: list[Shape], rng: Random) -> Sample:
 
 def _scene_graph(scene: list[Shape]) -> Sample:
     objects = _detection(scene).answer
-    neighbours = pairwise(range(len(objects)))
-    relations = [{"subject": first, "predicate": "left of", "object": second} for first, second in neighbours]
-    question = "Find every circle, square and triangle. Say that each is left of the one whose left edge comes next."
+    relations = []
+    for first, second in permutations(range(len(objects)), 2):
+        if objects[first]["box"][2] <= objects[second]["box"][0]:
+            relations.append({"subject": first, "predicate": "left of", "object": second})
+    question = 'Find every circle, square and triangle. Relate two by "left of" if one lies wholly left of the other.'
     return Sample(question=question, answer={"objects": objects, "relations": relations})
 
 

@@ -76,6 +76,9 @@ def _findings(names: Sequence[str], key: str, mixtures: Array, scores: Array, si
         f"The fit expects a gain of {gain:.3f} over equal weights. On a pilot that it has not seen, it is off by "
         f"{model.error:.3f}.",
     ]
-    if gain <= model.error:
+    # The best of many points is too high by about the error, even if the scores are only noise.
+    if gain <= 2 * model.error:
         lines.append("So these pilots do not show that any mixture beats equal weights. More --seeds may.")
-    return "\n".join([*lines, f"To train the best mixture, add: {' '.join(_weights(key, best))}"])
+    else:
+        lines.append(f"To train the best mixture, add: {' '.join(_weights(key, best))}")
+    return "\n".join(lines)

@@ -268,7 +268,7 @@ def resolve_recipe(recipe: RecipeConfig, place: str, task: str | None = None) ->
         if task in offered_tasks or str in offered_tasks:
             values["task"] = task
     settings = validate(model, values, place)
-    return RecipeConfig(name=recipe.name, **dict(settings))
+    return RecipeConfig(name=recipe.name, **vars(settings))
 
 
 def recipe_settings(function: Recipe) -> type[Section]:

@@ -43,4 +43,4 @@ def keyword_arguments(function: Callable[..., Any], skip: int, values: Mapping[s
     model = function_settings(function, skip)
     settings = model.model_validate(dict(values))
     takes_one_model = "settings" in inspect.signature(function).parameters and "settings" not in model.model_fields
-    return {"settings": settings} if takes_one_model else dict(settings)
+    return {"settings": settings} if takes_one_model else dict(iter(settings))

@@ -60,8 +60,6 @@ class Task:
     # The seconds that `verify` may take, or a method `(sample, options)` that returns them for each row. With a
     # timeout, an `async` one is cancelled, and any other runs on a copy of the task in a process that can be killed.
     timeout: Any = None
-    # False keeps `data.augment` from changing colour, noise and blur, for a task whose labels are about those.
-    takes_degraded_images: bool = True
 
     def __init_subclass__(cls) -> None:
         declared: Any = cls.Options
@@ -94,6 +92,10 @@ class Task:
         its old images, and has not been through `prepare`.
         """
         return None
+
+    def takes_degradation(self, sample: Sample, context: Context) -> bool:
+        """Tells whether the row's label still holds once `data.augment` has changed its colour, noise or blur."""
+        return True
 
     def prompt(self, sample: Sample, context: Context) -> str | list[Message]:
         """Returns the user's text, or a whole chat. By default that is the row's `messages`, or else its `question`."""

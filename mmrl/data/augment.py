@@ -61,12 +61,12 @@ class Augmenter:
                 sample = moved
         return sample
 
-    def degraded(self, media: ResizedMedia, sample: Sample, task: Task, seed: str) -> ResizedMedia:
+    def degraded(self, media: ResizedMedia, sample: Sample, task: Task, context: Context, seed: str) -> ResizedMedia:
         """Returns the media after its changes of colour, noise and blur. All pictures of a row change alike."""
         for augmentation, rng in self._chosen(seed):
             if augmentation.name in _MOVES:
                 continue
-            if not task.takes_degraded_images:
+            if not task.takes_degradation(sample, context):
                 self._report(sample, augmentation.name, f"task {sample.task} judges how its images look")
                 continue
             change = _degradation(augmentation, rng)

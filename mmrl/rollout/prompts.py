@@ -80,7 +80,7 @@ class PromptPreparer:
                 media = replace(resized, images=family.resize(sample.images, clips).images)
             else:
                 media = resized
-            media = self._augmenter.degraded(media, sample, problem.task, seed)
+            media = self._augmenter.degraded(media, sample, problem.task, context, seed)
             demonstration = self._demonstration(problem.task, sample, context, messages, media, rng)
         encode = partial(family.encode_resized, messages, media)
         wait_for_segment = self._workers.submit(encode).result if self._workers else encode

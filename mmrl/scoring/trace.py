@@ -1,8 +1,6 @@
 """The reward function `trace`, which aligns the reasoning with the steps of a reference (after MOSS-ChatV)."""
 
 import re
-from collections import defaultdict
-from statistics import fmean
 
 import numpy as np
 
@@ -10,7 +8,7 @@ from mmrl.core.cells import parse_cell
 from mmrl.core.errors import UserError
 from mmrl.core.group import Completion, Context
 from mmrl.core.sample import Sample
-from mmrl_rewards import rouge
+from mmrl_rewards import match_items, rouge
 
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s+|[\n。！？]+")  # noqa: RUF001
 _MOST_SENTENCES = 200
@@ -20,8 +18,8 @@ _LONGEST_SENTENCE = 1000
 def trace(completion: Completion, sample: Sample, context: Context, column: str = "trace") -> float:
     """Gives how well the reasoning follows the steps in the row's `column`, in their order, from 0 to 1.
 
-    Dynamic time warping pairs the reasoning's sentences with the steps. Each step then earns the mean ROUGE of its
-    sentences, so padding lowers the reward, and saying one step again makes up for no other.
+    Dynamic time warping pairs the reasoning's sentences with the steps. The reward is an F1 of the ROUGE
+    of those pairs, in which each sentence and each step counts once. So padding and repeating lower it.
     """
     reference = parse_cell(sample.extra.get(column))
     steps = _sentences(reference) if isinstance(reference, str) else reference
@@ -32,10 +30,8 @@ def trace(completion: Completion, sample: Sample, context: Context, column: str 
     if not sentences or len(sentences) > _MOST_SENTENCES:
         return 0.0
     similarities = np.array([[rouge(sentence[:_LONGEST_SENTENCE], step) for step in steps] for sentence in sentences])
-    by_step = defaultdict(list)
-    for sentence, step in warping_path(1 - similarities):
-        by_step[step].append(similarities[sentence, step])
-    return fmean(fmean(values) for values in by_step.values())
+    aligned = {pair: float(similarities[pair]) for pair in warping_path(1 - similarities)}
+    return match_items(range(len(sentences)), range(len(steps)), lambda *pair: aligned.get(pair, 0.0)).f1()
 
 
 def warping_path(costs: np.ndarray) -> list[tuple[int, int]]:
@@ -56,4 +52,5 @@ def warping_path(costs: np.ndarray) -> list[tuple[int, int]]:
 
 
 def _sentences(text: str) -> list[str]:
-    return [sentence for sentence in _SENTENCE_END.split(text) if any(map(str.isalnum, sentence))]
+    """A list's number is no sentence."""
+    return [sentence for sentence in _SENTENCE_END.split(text) if any(map(str.isalpha, sentence))]

@@ -10,13 +10,16 @@ import numpy as np
 Point = Sequence[float]
 Polygon = Sequence[Point]
 _MASK_SIDE = 512
+_LARGEST_REACH = 16  # times the second's own extent, which then still has 32 cells a side
 
 
-def polygon_iou(first: Sequence[Polygon], second: Sequence[Polygon]) -> float:
+def polygon_iou(first: Sequence[Polygon], second: Sequence[Polygon], over_union: bool = True) -> float:
     """Returns the IoU of two masks, each of which is the union of its polygons.
 
-    Both are stretched to fill one mask of 512 x 512. That leaves their IoU as it is, and a small object's is as precise
-    as a large one's.
+    Without `over_union` it returns the share of the first that lies in the second.
+
+    Their common extent is stretched to a mask of 512 x 512, so a small object's IoU is as precise as a large one's. If
+    the first reaches so far beyond the second that the mask would be too coarse to tell them apart, the result is 0.
     """
     first_parts = [np.array(polygon, dtype=float) for polygon in first]
     second_parts = [np.array(polygon, dtype=float) for polygon in second]
@@ -26,18 +29,18 @@ def polygon_iou(first: Sequence[Polygon], second: Sequence[Polygon]) -> float:
         return 1.0
     lowest = np.array([first_points.min(axis=0), second_points.min(axis=0)])
     highest = np.array([first_points.max(axis=0), second_points.max(axis=0)])
-    if (lowest.max(axis=0) >= highest.min(axis=0)).any():
+    origin = lowest.min(axis=0)
+    extent = highest.max(axis=0) - origin
+    are_apart = (lowest.max(axis=0) >= highest.min(axis=0)).any()
+    if are_apart or (extent > _LARGEST_REACH * (highest[1] - lowest[1])).any():
         return 0.0
     from pycocotools import mask
 
-    origin = lowest.min(axis=0)
-    stretch = _MASK_SIDE / (highest.max(axis=0) - origin)
-
     def encoded(parts: list[Any]) -> Any:
-        flat_parts = [((part - origin) * stretch).ravel().tolist() for part in parts]
+        flat_parts = [((part - origin) * _MASK_SIDE / extent).ravel().tolist() for part in parts]
         return mask.merge(mask.frPyObjects(flat_parts, _MASK_SIDE, _MASK_SIDE))
 
-    return float(mask.iou([encoded(first_parts)], [encoded(second_parts)], [False])[0, 0])
+    return float(mask.iou([encoded(first_parts)], [encoded(second_parts)], [not over_union])[0, 0])
 
 
 def rotated_corners(box: Sequence[float], degrees: float) -> list[tuple[float, float]]:

@@ -13,7 +13,8 @@ from mmrl import Context, Group, Sample, Score, Task, UserError
 from mmrl_rewards import final_answer
 from mmrl_tasks.common import label_error, mean_parts
 
-_VERDICTS = re.compile(r"[\s\[\](),.*\"']*+(?:(?:true|false|[tf])[\s\[\](),.*\"']*+)++", re.IGNORECASE)
+_VERDICTS = re.compile(r"[\s\[\](),;.*\"']*+(?:(?:true|false|[tf])[\s\[\](),;.*\"']*+)++", re.IGNORECASE)
+_NAMED_PAIR = re.compile(r"(\d) and (\d):")
 _LONGEST_ANSWER = 200
 _THUMBNAIL_SIDE = 160
 _LINE_HEIGHT = 16
@@ -122,6 +123,9 @@ def _pairs(count: int) -> list[tuple[int, int]]:
 
 def _verdicts(answer: str) -> str | None:
     """Returns an answer such as "T, F, F" or "[true, false, false]" as "TFF", or None if it holds anything else."""
+    named_pairs = [(int(first), int(second)) for first, second in _NAMED_PAIR.findall(answer)]
+    if named_pairs == sorted(set(named_pairs)):  # in any other order, the letters would be misread
+        answer = _NAMED_PAIR.sub("", answer)
     if len(answer) > _LONGEST_ANSWER or not _VERDICTS.fullmatch(answer):
         return None
     return "".join(word[0].upper() for word in re.findall(r"true|false|[tf]", answer, re.IGNORECASE))

@@ -214,9 +214,12 @@ def _label(sample: Sample, context: Context) -> tuple[list[_Instance], list[_Cro
             crowds.append(_Crowd(str(item.get("label")), as_box(item.get("box"))))
             continue
         instance = _read_instance(item, context)
-        if instance is None:
+        if instance is None or (options.find == "all" and "label" not in item):
             raise label_error(expected, item)
-        instances.append(instance._replace(area=as_number(item.get("area"))))
+        area = as_number(item.get("area"))
+        if area is not None and area < 0:
+            raise ValueError(f"an object's `area` is in square pixels, so it cannot be {area:g}")
+        instances.append(instance._replace(area=area))
     return instances, crowds
 
 
@@ -248,6 +251,8 @@ def _read_answer(answer: str, context: Context) -> list[_Instance | None] | None
     if not values or len(values) > 1:
         return None
     items = values[0] if isinstance(values[0], list) else values
+    if wants_one and items and not isinstance(items[0], dict):  # the shape without its key
+        items = [{context.options.output: items}]
     if len(items) > (1 if wants_one else _MOST_OBJECTS):
         return None
     return [_read_instance(item, context) for item in items]
@@ -271,9 +276,12 @@ def _read_instance(item: Any, context: Context) -> _Instance | None:
         is_a_box = len(numbers) == 5 and numbers[0] < numbers[2] and numbers[1] < numbers[3]
         return _Instance(name, ((numbers[:2], numbers[2:4]),), numbers[4]) if is_a_box else None
     if options.output == "keypoints":
-        points = tuple(() if point is None else as_numbers(point) or (0.0,) for point in shape)
+        points = tuple(map(_keypoint, shape))
         are_points = len(points) == len(options.keypoints) and all(len(point) in (0, 2) for point in points)
         return _Instance(name, (points,)) if are_points and any(points) else None
+    flat = as_numbers(shape)
+    if flat:  # as COCO writes it
+        shape = [list(flat[start : start + 2]) for start in range(0, len(flat), 2)]
     # Something may hide an object's middle, and its polygon is then a list of parts.
     has_parts = isinstance(shape[0], list) and bool(shape[0]) and isinstance(shape[0][0], list)
     if has_parts and not all(isinstance(part, list) for part in shape):
@@ -281,6 +289,14 @@ def _read_instance(item: Any, context: Context) -> _Instance | None:
     parts = tuple(tuple(as_numbers(point) or () for point in part) for part in (shape if has_parts else [shape]))
     are_polygons = all(len(part) >= 3 and all(len(point) == 2 for point in part) for part in parts)
     return _Instance(name, parts) if are_polygons and sum(map(len, parts)) <= _MOST_POINTS else None
+
+
+def _keypoint(written: Any) -> _Point:
+    """Reads [x, y], COCO's [x, y, visibility] or null. What is none of those gets a wrong length."""
+    point = () if written is None else as_numbers(written) or (0.0,)
+    if len(point) == 3:
+        return point[:2] if point[2] else ()
+    return point
 
 
 def _mapped(instance: _Instance, convert: Any) -> _Instance:
@@ -340,11 +356,13 @@ def _similarity(instance: _Instance | None, true: _Instance, context: Context) -
 
 
 def _share_inside(instance: _Instance | None, crowd: _Crowd, context: Context) -> float:
-    """Returns the share of the object's points that lie in the box of a crowd of its class."""
+    """Returns the share of the object's area, or of its keypoints, that lies in the box of a crowd of its class."""
     if instance is None or normalise_name(instance.name) != normalise_name(crowd.name):
         return 0.0
     left, top, right, bottom = crowd.box
-    points = [point for outline in _outlines(instance, context) for point in outline if point]
+    if context.options.output != "keypoints":
+        return polygon_iou(_outlines(instance, context), [rotated_corners(crowd.box, 0)], over_union=False)
+    points = _points(instance)
     return sum(left <= x <= right and top <= y <= bottom for x, y in points) / len(points)
 
 

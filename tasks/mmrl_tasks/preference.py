@@ -1,5 +1,6 @@
 """Which of two answers to a question is the better one?"""
 
+import re
 from dataclasses import replace
 from random import Random
 from statistics import fmean
@@ -9,6 +10,7 @@ from mmrl_rewards import final_answer, parse_choice
 from mmrl_tasks.common import label_error
 
 _NAMES = ("Response A", "Response B")
+_IS_BETTER = re.compile(r"(?<=\b[AB]) is (?:the )?better(?: one| response| answer)?(?=\.|$)")
 
 
 class Preference(Task):
@@ -28,7 +30,9 @@ class Preference(Task):
         return None if move.kind == "crop" else sample
 
     def prepare(self, sample: Sample, rng: Random, context: Context | None = None) -> Sample:
-        if not (context and context.training and context.options.shuffle and rng.random() < 0.5):
+        # A given reply or trace speaks of the two in the row's own order.
+        may_swap = context and context.training and context.options.shuffle
+        if not may_swap or sample.completion is not None or "trace" in sample.extra or rng.random() < 0.5:
             return sample
         return replace(sample, choices=sample.choices[::-1], answer="B" if _better(sample) == "A" else "A")
 
@@ -75,7 +79,7 @@ class Preference(Task):
 
 
 def _verdict(answer: str) -> str | None:
-    return parse_choice(answer, _NAMES)
+    return parse_choice(_IS_BETTER.sub("", answer, count=1), _NAMES)
 
 
 def _better(sample: Sample) -> str:

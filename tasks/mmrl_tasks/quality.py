@@ -1,6 +1,7 @@
 """Rate an image's quality."""
 
 import math
+import re
 from collections import defaultdict
 from statistics import NormalDist, fmean, pvariance
 from typing import Literal, Self
@@ -24,6 +25,7 @@ class Quality(Task):
         reward: Literal["threshold", "graded", "ranking"] = "graded"
         scale: tuple[float, float] = (1, 5)  # on which the model answers
         label_scale: tuple[float, float] | None = None  # the labels' worst and best value, if those are others
+        # These two are in points of a scale from 1 to 5, and grow with a wider one.
         tolerance: PositiveFloat = 0.35  # a rating with a smaller error is right
         decay: PositiveFloat = 0.3  # the graded reward is exp(-error / decay)
 
@@ -33,14 +35,15 @@ class Quality(Task):
                 raise ValueError("`scale` and `label_scale` each need two different ends, and `scale` must rise")
             return self
 
-    takes_degraded_images = False
-
     def check(self, sample: Sample, context: Context) -> None:
         _true_rating(sample, context)
 
     def move_label(self, sample: Sample, move: Move, context: Context) -> Sample | None:
         """A crop or a scale changes how sharp an image looks."""
         return sample if move.kind == "flip" else None
+
+    def takes_degradation(self, sample: Sample, context: Context) -> bool:
+        return False
 
     def prompt(self, sample: Sample, context: Context) -> str | list[Message]:
         return super().prompt(sample, context) or "Rate the quality of this image."
@@ -69,10 +72,11 @@ class Quality(Task):
             return Score(0.0, parsed=False)
         options = context.options
         true_rating = _true_rating(sample, context)
+        point = (options.scale[1] - options.scale[0]) / 4
         if not context.training or options.reward == "threshold":
-            return Score(float(abs(rating - true_rating) < options.tolerance))
+            return Score(float(abs(rating - true_rating) < options.tolerance * point))
         error = abs(round(rating, 2) - round(true_rating, 2))  # so that the target, which is rounded, scores 1
-        return Score(math.exp(-error / options.decay))
+        return Score(math.exp(-error / (options.decay * point)))
 
     def score_batch(self, groups: list[Group]) -> list[Group]:
         """Ranks each image against the others of its source, since two data sets need not share a standard."""
@@ -126,12 +130,13 @@ class Quality(Task):
 
 def _rating(answer: str, context: Context) -> float | None:
     """Returns the answer's one number, which may be Q-Insight's `{"rating": 3.5}`. One off the scale is none."""
+    worst, best = context.options.scale
     values = parse_literals(answer) if answer.lstrip().startswith(("{", "```")) else None
     if values and len(values) == 1 and isinstance(values[0], dict):
-        rating = as_number(values[0].get("rating"))
+        rating = as_number(values[0].get("rating", values[0].get("score")))
     else:
-        rating = parse_number(answer)
-    worst, best = context.options.scale
+        bare = re.sub(rf"^(?:rating|score): | ?(?:/ ?|out of ){best:g}\.?$", "", answer.strip(), flags=re.IGNORECASE)
+        rating = parse_number(bare)
     return float(rating) if rating is not None and worst <= rating <= best else None
 
 

@@ -1,6 +1,7 @@
 """Find the objects, and say how they relate."""
 
 import json
+import re
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -194,14 +195,14 @@ def _read_graph(answer: str, context: Context) -> _Graph | None:
     if not values or len(values) > 1 or not isinstance(values[0], dict):
         return None
     entries = values[0].get("objects")
-    relations = values[0].get("relationships", values[0].get("relations", []))
+    relations = values[0].get("relationships", values[0].get("relations")) or []
     if not isinstance(entries, list) or not isinstance(relations, list):
         return None
     objects = [_read_object(entry, context) for entry in entries]
     by_id: dict[str, _Object | None] = {}
-    for entry, found in zip(entries, objects, strict=True):
+    for place, (entry, found) in enumerate(zip(entries, objects, strict=True)):
         if found:
-            object_id = str(entry.get("id")).lower()
+            object_id = str(entry.get("id", place)).lower()
             by_id[object_id] = None if object_id in by_id else found  # one id for two objects would be a hedge
     return _Graph(objects, [_read_triplet(relation, by_id) for relation in relations])
 
@@ -213,9 +214,7 @@ def _read_object(entry: Any, context: Context) -> _Object | None:
     regions = read_boxes(json.dumps(boxes[0]), context) if len(boxes) == 1 else None
     if not regions or len(regions) > 1:
         return None
-    object_id = str(entry.get("id", ""))
-    name, _, number = object_id.rpartition(".")
-    name = str(entry.get("label") or (name if number.isdecimal() else object_id))
+    name = str(entry.get("label") or re.sub(r"[._ ]?\d{1,4}$", "", str(entry.get("id", ""))))
     return _Object(normalise_name(name), regions[0].coordinates)
 
 

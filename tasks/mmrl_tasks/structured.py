@@ -38,6 +38,7 @@ from mmrl_tasks.vqa import Vqa
 
 _ANSWER_BLOCK = re.compile(r"<answer>(.*)</answer>", re.DOTALL)
 _KINDS_WRITTEN_AS_TEXT = ("text", "answer", "sentence")
+_COMMA = re.compile(r"[,;\n]| and ")
 _MOST_BOXES = 100
 
 
@@ -70,8 +71,9 @@ class _Set(Task):
 
     def parse(self, answer: str, sample: Sample, context: Context) -> list[str]:
         values = parse_literals(answer)
-        names = values[0] if values and len(values) == 1 and isinstance(values[0], list) else answer.split(",")
-        return [str(name).strip() for name in names if normalise_name(str(name)) not in ("", "none")]
+        names = values[0] if values and len(values) == 1 and isinstance(values[0], list) else _COMMA.split(answer)
+        names = [str(name).strip().removesuffix(".") for name in names]
+        return [name for name in names if not _says_none(name)]
 
     def verify(self, answer: str, sample: Sample, context: Context) -> Score:
         names = [normalise_name(name) for name in self.parse(answer, sample, context)]
@@ -164,6 +166,7 @@ class Structured(Task):
     class Options(Task.Options):
         fields: dict[str, _Field] = Field(min_length=1)
         form: Literal["json", "tags"] = "json"
+        judges_quality: bool = False  # whether a field is about blur, noise or the like, which augmenting would change
 
         @field_validator("fields", mode="before")
         @classmethod
@@ -208,7 +211,7 @@ class Structured(Task):
                     raise ValueError(f"in the field {name}, {error}") from None
 
     def move_label(self, sample: Sample, move: Move, context: Context) -> Sample | None:
-        if not sample.labelled:
+        if not sample.labelled or (context.options.judges_quality and move.kind != "flip"):
             return None
         labels = dict(_labels(sample))
         for name, field in context.options.fields.items():
@@ -220,13 +223,19 @@ class Structured(Task):
                 labels[name] = moved.answer
         return replace(sample, answer=labels)
 
+    def takes_degradation(self, sample: Sample, context: Context) -> bool:
+        return not context.options.judges_quality
+
     def prompt(self, sample: Sample, context: Context) -> str | list[Message]:
         return super().prompt(sample, context) or "Read these fields from the image."
 
     def instruction(self, sample: Sample, context: Context) -> str:
         fields = context.options.fields
         if context.options.form == "json":
-            form = ", ".join(f"{json.dumps(name, ensure_ascii=False)}: ..." for name in fields)
+            blanks = {
+                name: '"..."' if field.kind in _KINDS_WRITTEN_AS_TEXT else "..." for name, field in fields.items()
+            }
+            form = ", ".join(f"{json.dumps(name, ensure_ascii=False)}: {blank}" for name, blank in blanks.items())
             lines = [f"Answer in JSON: {{{form}}}"]
         else:
             lines = ["Answer with " + "".join(f"<{name}>...</{name}>" for name in fields)]
@@ -268,7 +277,7 @@ class Structured(Task):
             if name not in texts:
                 raise ValueError(f"the answer lacks the field {name}")
             verifier, field_sample, field_context = self._view(name, sample, context)
-            if field.kind in _KINDS_WRITTEN_AS_TEXT and _says_none(texts[name]):
+            if field.kind not in ("box", "objects") and _says_none(texts[name]):
                 labels[name] = None
                 continue
             found = verifier.find_answer(texts[name], field_sample, field_context)
@@ -282,6 +291,8 @@ class Structured(Task):
         texts = _field_texts(answer, context)
         scores = {name: self._score(name, texts.get(name), sample, context) for name in fields}
         is_right = {name: scores[name].accuracy >= field.checked_options.correct_at for name, field in fields.items()}
+        for _ in fields:  # a gate that is behind a closed one is closed too
+            is_right = {name: is_right[name] and is_right[field.when or name] for name, field in fields.items()}
         earned = 0.0
         for name, field in fields.items():
             if field.when is None or is_right[field.when]:
@@ -318,7 +329,9 @@ class Structured(Task):
         if text is None:
             return Score(0.0, parsed=False)
         if _is_absent(field_sample.answer, context.options.fields[name]):
-            return Score(float(_says_none(text)))
+            return Score(float(_says_none(text) or text.strip() == "[]"))
+        if _says_none(text) and not _says_none(str(field_sample.answer)):
+            return Score(float(field_sample.answer == []))  # or "null" would be nearly right for "full"
         found = verifier.find_answer(text, field_sample, field_context)
         if found is None:
             return Score(0.0, parsed=False)
@@ -333,7 +346,9 @@ class Structured(Task):
             sample = replace(sample, answer=_labels(sample)[name])
         # With an `instruction` of the user's, boxes are read with x first.
         options = field.checked_options.model_copy(update={"instruction": context.options.instruction})
-        sample = replace(sample, choices=field.choices or sample.choices)
+        # The row's own choices belong to its question, which is the first field of the kind `answer`.
+        answer_fields = [other for other, settings in context.options.fields.items() if settings.kind == "answer"]
+        sample = replace(sample, choices=field.choices or (sample.choices if answer_fields[:1] == [name] else ()))
         return self._verifiers[field.kind], sample, replace(context, options=options)
 
 
@@ -365,10 +380,18 @@ def _field_texts(answer: str, context: Context) -> dict[str, str]:
     if not values or len(values) > 1 or not isinstance(values[0], dict):
         return {}
     found = {name: values[0][name.lower()] for name in names if name.lower() in values[0]}
-    return {
-        name: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-        for name, value in found.items()
-    }
+    return {name: _as_written(name, value, answer) for name, value in found.items()}
+
+
+def _as_written(name: str, value: Any, answer: str) -> str:
+    """Returns a JSON value as text. A number keeps its digits, since a total of 9.00 is not written 9.0."""
+    if isinstance(value, str):
+        return value
+    if type(value) in (int, float):
+        for number in re.findall(rf"{re.escape(name)}[\"']?\s*:\s*(-?\d+(?:\.\d+)?)", answer, re.IGNORECASE):
+            if float(number) == value:
+                return str(number)
+    return json.dumps(value, ensure_ascii=False)
 
 
 def _union_iou(first: list[tuple[float, ...]], second: list[tuple[float, ...]]) -> float:

@@ -8,15 +8,19 @@ from random import Random
 
 import numpy as np
 import pytest
+from PIL import Image
 from pycocotools import mask
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 from scipy import stats
 
 from helpers import converted, noise, run_cli, write_rows
-from mmrl import Completion, Context, Frame, Group, Move, Sample, UserError
+from mmrl import Completion, Context, Frame, Group, Move, Sample, UserError, register_recipe
+from mmrl.config.data import RecipeConfig
+from mmrl.config.loading import resolve_recipe
 from mmrl.core.registry import RECIPES, TASKS
 from mmrl.data.images import load_image
+from mmrl.data.recipes import run_recipe
 from mmrl.scoring.scorer import Scorer
 from mmrl.testing import score
 from mmrl_recipes._scenes import COLOURS
@@ -94,7 +98,7 @@ def test_key_fields_keep_their_zeros_and_a_missing_one_is_null():
     for name, text in ("a", '{"total": 9.00, "date": "1/2"}'), ("b", '\ufeff{"total": "1.50"}'), ("c", "{"):
         noise(32, 32).save(f"{name}.png")
         Path(f"{name}.json").write_text(text)
-    rows = list(RECIPES.get("key_fields")(Path()))
+    rows = list(run_recipe(resolve_recipe(RecipeConfig(name="key_fields", root="."), ""), "receipts"))
     assert "c.json is not valid JSON" in str(rows[0])
     assert [row.answer for row in rows[-2:]] == [{"total": "9.00", "date": "1/2"}, {"total": "1.50", "date": None}]
 
@@ -229,6 +233,8 @@ def test_cocos_polygons_become_polygons_rotated_boxes_and_crowds():
     in_the_crowd, elsewhere = ({"label": "person", "polygon": [[x, 1], [x + 5, 1], [x, 6]]} for x in (1, 90))
     accuracies = [accuracy("instances", [*found, extra], polygons["answer"]) for extra in (in_the_crowd, elsewhere)]
     assert accuracies == pytest.approx([1, 2 / 3])
+    with_an_empty_part_there = elsewhere | {"polygon": [elsewhere["polygon"], [[5, 5]] * 9]}
+    assert accuracy("instances", [*found, with_an_empty_part_there], polygons["answer"]) == pytest.approx(2 / 3)
 
 
 @pytest.mark.parametrize("output", ["polygon", "rotated_box", "keypoints"])
@@ -309,6 +315,8 @@ def test_preference_moves_its_label_with_the_answers_in_training_only():
         shown = [task.prepare(row, Random(seed), Context(task.Options(), training=training)) for seed in range(9)]
         assert {each.choices["AB".index(each.answer)] for each in shown} == {"good"}
         assert len({each.answer for each in shown}) == orders
+    with_a_reply = Sample(choices=row.choices, answer="A", completion="A")
+    assert all(task.prepare(with_a_reply, Random(seed), Context(task.Options())) is with_a_reply for seed in range(9))
     group = group_of("preference", "good", ["A", "Response B", "B.", "A or B"], choices=row.choices)
     assert [each.accuracy for each in group.completions] == [1, 0, 0, 0]
     assert task.metrics([group]) == pytest.approx({"picks_first": 1 / 3, "picks_longer": 2 / 3})
@@ -364,8 +372,8 @@ def traced(*sentences, reference=STEPS):
 def test_a_trace_pays_for_every_step_in_its_order():
     assert traced(*STEPS) == traced(*STEPS, reference=" ".join(STEPS)) == 1
     assert traced() == 0 and traced(*STEPS[::-1]) < 0.5
-    assert traced(*STEPS, "Bananas are yellow.") == pytest.approx(2.5 / 3)
-    assert traced(*STEPS[:1] * 20) == pytest.approx(traced(STEPS[0]))
+    assert traced(*STEPS, "Bananas are yellow.") == traced(*STEPS, STEPS[-1]) == pytest.approx(6 / 7)
+    assert traced(STEPS[0]) == 0.5 and traced(*(f"{number}. {step}" for number, step in enumerate(STEPS))) == 1
     with pytest.raises(UserError, match="in the row's `trace`"):
         traced(*STEPS, reference=None)
 
@@ -391,3 +399,55 @@ def test_given_completions_are_ranked_by_mmrl_score():
     ]
     lines = run_cli("score", write_rows("rows.jsonl", rows)).out.splitlines()
     assert json.loads(lines[0])["parts"]["ranking"] > json.loads(lines[1])["parts"]["ranking"]
+
+
+TRIANGLE = {"polygon": [[0, 0], [40, 0], [0, 40]]}
+ONE = {"find": "one"}
+CHAIN = {"fields": {"a": "text", "b": {"when": "a"}, "c": {"when": "b"}}}
+BY_PLACE = [{"id": "dog_1", "box": DOG}, {"id": "mat2", "box": MAT}]
+
+
+@pytest.mark.parametrize(
+    ("task", "answer", "label", "options", "expected"),
+    [
+        *(("quality", text, 3, {}, 1) for text in ["3/5", "3 out of 5.", "Rating: 3", '{"score": 3}']),
+        ("quality", "52", 50, {"scale": [0, 100], "reward": "threshold"}, 1),
+        ("structured", '{"total": 9.00}', {"total": "9.00"}, {"fields": ["total"]}, 1),
+        ("structured", '{"a": null}', {"a": "full"}, {"fields": ["a"]}, 0),
+        ("structured", '{"a": null, "b": []}', {"a": [], "b": None}, {"fields": {"a": "region", "b": "set"}}, 1),
+        ("structured", '{"a": "Left and up."}', {"a": ["up", "left"]}, {"fields": {"a": "set"}}, 1),
+        ("structured", {"a": "x", "b": "b", "c": "c"}, {"a": "a", "b": "b", "c": "c"}, CHAIN, 0),
+        ("comparison", "1 and 2: T; 1 and 3: F; 2 and 3: F", "TFF", {}, 1),
+        ("comparison", "1 and 3: T, 1 and 2: F, 2 and 3: F", "TFF", {}, 0),
+        ("scene_graph", GRAPH, GRAPH, {}, 1),
+        ("scene_graph", {"objects": BY_PLACE, "relationships": None}, GRAPH, {}, 0.5),
+        ("instances", [0, 0, 40, 0, 0, 40], TRIANGLE, ONE, 1),
+        ("instances", {"polygon": [[[0, 0], [90, 0], [0, 90]], [[40000, 40000]] * 3]}, TRIANGLE, ONE, 0),
+    ],
+    ids=str,
+)
+def test_natural_forms_are_read_and_tricks_earn_nothing(task, answer, label, options, expected):
+    assert accuracy(task, answer, label, **options) == expected
+
+
+def test_a_verdict_in_a_sentence_is_read():
+    texts = ["Response B is better.", "B is better", "B is better than nothing, but A is best."]
+    group = group_of("preference", "B", texts, choices=["x", "y"])
+    assert [each.accuracy for each in group.completions] == [1, 1, 0]
+
+
+def test_shapes_in_one_column_are_not_left_of_each_other():
+    for row in RECIPES.get("shapes")("scene_graph", count=20, grid=2, max_objects=4):
+        columns = [item["box"][0] // 128 for item in row.answer["objects"]]
+        pairs = [(columns[each["subject"]], columns[each["object"]]) for each in row.answer["relations"]]
+        assert pairs == [(0, 1)] * (columns.count(0) * columns.count(1))
+
+
+def test_a_transparent_photo_is_degraded_as_it_is_seen():
+    Image.new("RGBA", (40, 40), (0, 0, 0, 0)).save("a.png")
+    assert load_image(next(RECIPES.get("degraded")(Path())).images[0]).getpixel((0, 0)) == (255, 255, 255)
+
+
+def test_a_recipe_may_have_a_setting_called_keys():
+    register_recipe("keyed")(lambda keys=1: [])
+    assert resolve_recipe(RecipeConfig(name="keyed"), "").model_extra == {"keys": 1}

@@ -122,11 +122,11 @@ def test_the_other_changes_are_seeded_and_reach_videos(name):
     picture = scene().point(lambda value: 40 + value // 2)
     media = ResizedMedia([picture, noise(2, 1)], [Clip([picture, picture], (0.0, 1.0), 2.0)])
     state = torch.get_rng_state()
-    first, again, other = (augmenter(name).degraded(media, Sample(), Colour(), seed) for seed in "aab")
+    first, again, other = (augmenter(name).degraded(media, Sample(), Colour(), None, seed) for seed in "aab")
     assert first.images[0] == again.images[0] == first.clips[0].frames[1]
     assert picture != first.images[0] != other.images[0] and first.images[0].size == picture.size
     assert torch.equal(state, torch.get_rng_state())
-    assert augmenter(name).degraded(media, Sample(), TASKS.get("quality")(), "a") is media
+    assert augmenter(name).degraded(media, Sample(), TASKS.get("quality")(), None, "a") is media
 
 
 def test_only_training_is_augmented_and_a_resumed_run_is_the_same():

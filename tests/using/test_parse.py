@@ -84,7 +84,7 @@ CASES = [
     ("comparison", {}, {"images": ["turned.jpg", "plain.png"]}, "T, F, F"),
     ("instances", {}, {}, '[{"label": "dog", "polygon": [[31, 47], [150, 47], [99, 139]]}]'),
     ("instances", {"output": "rotated_box", "find": "one"}, {}, '{"rotated_box": [31, 47, 150, 139, 30]}'),
-    ("instances", {"output": "keypoints", "keypoints": ["a", "b"]}, {}, '[{"keypoints": [[31, 47], null]}]'),
+    ("instances", {"output": "keypoints", "keypoints": ["a", "b"]}, {}, '[{"keypoints": [[31, 47, 2], null]}]'),
     ("keypad", {}, {"images": [], "answer": "123"}, '{"action": "click", "point": [31, 47]}'),
     ("temporal_grounding", {}, {"images": [], "videos": ["a.mov"]}, "from 0.5 to 1.25"),
     ("video_qa", {"kind": "free_form"}, {"images": [], "videos": ["a.mov"]}, "A man opens the door."),
