@@ -9,4 +9,4 @@ data:
   eval:
     - recipe: {name: slips, count: 30, seed: 1}
 rollout: {group_size: 8, max_new_tokens: 64}
-train: {steps: 30, prompts_per_step: 4, learning_rate: 3e-4, schedule: linear, warmup_steps: 3}
+train: {steps: 20, prompts_per_step: 4, learning_rate: 3e-4, schedule: linear, warmup_steps: 3}

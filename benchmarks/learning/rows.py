@@ -107,11 +107,12 @@ def photos(root: Path, part: Part):
 
 @register_recipe("receipt_fields")
 def receipt_fields(root: Path, part: Part):
-    """There are only 15 receipts, so every second one is reported on, and the tuning split is the training one."""
+    """There are only 15 receipts, so every second one is reported on, and only two are kept for tuning."""
     fields = {name: {"options": {"case_sensitive": False}} for name in ("company", "date", "total")}
     found = RECIPES.get("key_fields")(root / "ocr_receipts_sroie", fields=list(fields))
     receipts = [each for each in found if isinstance(each, Sample)]
-    for receipt in receipts[0::2] if part == "report" else receipts[1::2]:
+    parts = {"report": receipts[1::2], "train": receipts[4::2], "tune": receipts[0:4:2]}
+    for receipt in parts[part]:
         yield replace(receipt, verifier={"fields": fields})
 
 

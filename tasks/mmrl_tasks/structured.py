@@ -232,11 +232,9 @@ class Structured(Task):
     def instruction(self, sample: Sample, context: Context) -> str:
         fields = context.options.fields
         if context.options.form == "json":
-            blanks = {
-                name: '"..."' if field.kind in _KINDS_WRITTEN_AS_TEXT else "..." for name, field in fields.items()
-            }
-            form = ", ".join(f"{json.dumps(name, ensure_ascii=False)}: {blank}" for name, blank in blanks.items())
-            lines = [f"Answer in JSON: {{{form}}}"]
+            # A small model would copy a placeholder such as "...", so only the keys are shown.
+            keys = ", ".join(json.dumps(name, ensure_ascii=False) for name in fields)
+            lines = [f"Answer with a JSON object that has only the keys {keys}."]
         else:
             lines = ["Answer with " + "".join(f"<{name}>...</{name}>" for name in fields)]
         for name, field in fields.items():
