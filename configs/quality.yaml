@@ -8,5 +8,8 @@ data:
     - recipe: {name: degraded, count: 160, seed: 0}
   eval:
     - recipe: {name: degraded, count: 60, seed: 1}
-rollout: {group_size: 32, max_new_tokens: 3}
-train: {steps: 40, prompts_per_step: 8, learning_rate: 2e-4, schedule: linear, warmup_steps: 3}
+tasks:
+  quality: {reward: ranking}  # with the graded reward, this model settles on the middle of the scale
+rollout: {group_size: 16, max_new_tokens: 2}
+algorithm: {entropy_coef: 0.1}
+train: {steps: 40, prompts_per_step: 8, learning_rate: 4e-4, schedule: linear, warmup_steps: 3}
