@@ -7,6 +7,7 @@ from mmrl_rewards.actions import Action, parse_action
 from mmrl_rewards.checks import check_box_verifier, check_verifier
 from mmrl_rewards.choices import format_choices, parse_choice, parse_yes_no
 from mmrl_rewards.completion import extract_answer, has_thinking_format
+from mmrl_rewards.data import parse_data
 from mmrl_rewards.detection import Detections, Matching, match_items, match_points
 from mmrl_rewards.final import final_answer
 from mmrl_rewards.geometry import apply_threshold, box_iou, span_iou, threshold_at
@@ -45,6 +46,7 @@ __all__ = [
     "parse_boxes",
     "parse_choice",
     "parse_count",
+    "parse_data",
     "parse_formula",
     "parse_literals",
     "parse_number",

@@ -14,6 +14,7 @@ from mmrl_rewards import final_answer
 from mmrl_tasks.common import label_error, mean_parts
 
 _VERDICTS = re.compile(r"[\s\[\](),;.*\"']*+(?:(?:true|false|[tf])[\s\[\](),;.*\"']*+)++", re.IGNORECASE)
+_DECORATION = re.compile(r"[`$「」]")
 _NAMED_PAIR = re.compile(r"(\d) and (\d):")
 _LONGEST_ANSWER = 200
 _THUMBNAIL_SIDE = 160
@@ -123,12 +124,16 @@ def _pairs(count: int) -> list[tuple[int, int]]:
 
 def _verdicts(answer: str) -> str | None:
     """Returns an answer such as "T, F, F" or "[true, false, false]" as "TFF", or None if it holds anything else."""
+    answer = _DECORATION.sub("", answer)
     named_pairs = [(int(first), int(second)) for first, second in _NAMED_PAIR.findall(answer)]
     if named_pairs == sorted(set(named_pairs)):  # in any other order, the letters would be misread
         answer = _NAMED_PAIR.sub("", answer)
     if len(answer) > _LONGEST_ANSWER or not _VERDICTS.fullmatch(answer):
         return None
-    return "".join(word[0].upper() for word in re.findall(r"true|false|[tf]", answer, re.IGNORECASE))
+    lines = [re.findall(r"true|false|[tf]", line, re.IGNORECASE) for line in answer.splitlines()]
+    verdicts = ["".join(word[0].upper() for word in words) for words in lines if words]
+    is_repeated = len(set(verdicts)) == 1 and len(verdicts[0]) > 1
+    return verdicts[0] if is_repeated else "".join(verdicts)
 
 
 def _changed(image: Image.Image, size: tuple[int, int], strength: float, rng: Random) -> Image.Image:

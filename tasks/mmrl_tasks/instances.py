@@ -18,10 +18,11 @@ from mmrl_rewards import (
     apply_threshold,
     as_number,
     as_numbers,
+    final_answer,
     keypoint_similarity,
     match_items,
     normalise_name,
-    parse_literals,
+    parse_data,
     polygon_iou,
     rotated_corners,
 )
@@ -138,6 +139,9 @@ class Instances(Task):
         written = dict.fromkeys(_as_written(instance._replace(area=None), context) for instance in instances)
         return json.dumps(_as_answer(list(written), context), ensure_ascii=False)
 
+    def find_answer(self, reply: str, sample: Sample, context: Context) -> str | None:
+        return final_answer(reply, parse_data)
+
     def parse(self, answer: str, sample: Sample, context: Context) -> Any:
         found = _read_answer(answer, context)
         if found is None or (found and not any(found)):
@@ -247,10 +251,10 @@ def _read_answer(answer: str, context: Context) -> list[_Instance | None] | None
     wants_one = context.options.find == "one"
     if wants_one and answer.strip(" .`").lower() in ("null", "none"):
         return []
-    values = parse_literals(answer)
-    if not values or len(values) > 1:
+    data = parse_data(answer)
+    if data is None:
         return None
-    items = values[0] if isinstance(values[0], list) else values
+    items = data if isinstance(data, list) else [data]
     if wants_one and items and not isinstance(items[0], dict):  # the shape without its key
         items = [{context.options.output: items}]
     if len(items) > (1 if wants_one else _MOST_OBJECTS):

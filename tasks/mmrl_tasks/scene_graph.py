@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from PIL import Image, ImageDraw
 
 from mmrl import Context, Group, Message, Move, Sample, Score, Task
-from mmrl_rewards import Region, apply_threshold, box_iou, match_items, normalise_name, parse_literals
+from mmrl_rewards import Region, apply_threshold, box_iou, final_answer, match_items, normalise_name, parse_data
 from mmrl_tasks.common import (
     IouOptions,
     answer_as_label,
@@ -99,6 +99,9 @@ class SceneGraph(Task):
             "relationships": [_relation(*triplet) for triplet in dict.fromkeys(triplets)],
         }
         return json.dumps(graph, ensure_ascii=False)
+
+    def find_answer(self, reply: str, sample: Sample, context: Context) -> str | None:
+        return final_answer(reply, parse_data)
 
     def parse(self, answer: str, sample: Sample, context: Context) -> dict[str, Any]:
         """Leaves out copies, and entries that cannot be read."""
@@ -191,11 +194,11 @@ def _relation(subject: Any, predicate: str, other: Any) -> dict[str, Any]:
 
 def _read_graph(answer: str, context: Context) -> _Graph | None:
     """Returns the answer's graph in the model's units, with normalised names, or None if it is not one graph."""
-    values = parse_literals(answer)
-    if not values or len(values) > 1 or not isinstance(values[0], dict):
+    data = parse_data(answer)
+    if not isinstance(data, dict):
         return None
-    entries = values[0].get("objects")
-    relations = values[0].get("relationships", values[0].get("relations")) or []
+    entries = data.get("objects")
+    relations = data.get("relationships", data.get("relations")) or []
     if not isinstance(entries, list) or not isinstance(relations, list):
         return None
     objects = [_read_object(entry, context) for entry in entries]

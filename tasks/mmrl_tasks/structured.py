@@ -12,7 +12,7 @@ from PIL.Image import Image
 from pydantic import BaseModel, Field, NonNegativeFloat, field_validator, model_validator
 
 from mmrl import Context, Group, Message, Move, Sample, Score, Task
-from mmrl_rewards import Region, match_items, normalise_name, parse_literals, rouge
+from mmrl_rewards import Region, final_answer, match_items, normalise_name, parse_data, parse_literals, rouge
 from mmrl_tasks.common import (
     answer_as_label,
     answer_for_scoring,
@@ -258,12 +258,16 @@ class Structured(Task):
         return "".join(f"<{name}>{text}</{name}>" for name, text in texts.items())
 
     def find_answer(self, reply: str, sample: Sample, context: Context) -> str | None:
-        """Only an answer block around all fields is taken off, since a field may be called `answer` or hold a box."""
+        """If a field is called `answer` or may hold a box, only an answer block around all fields is taken off."""
+        fields = context.options.fields
+        may_mislead = any(name.lower() == "answer" or field.kind == "answer" for name, field in fields.items())
+        if context.options.form == "json" and not may_mislead:
+            return final_answer(reply, parse_data)
         reply = reply.strip()
         if "<answer>" not in reply:
             return reply
         block = _ANSWER_BLOCK.search(reply)
-        if context.options.form == "tags" and "answer" in context.options.fields:
+        if context.options.form == "tags" and "answer" in fields:
             is_wrapped = block and block[0] == reply and block[1].rfind("<answer>") < block[1].rfind("</answer>")
             return block[1] if block and is_wrapped else reply
         return block[1].strip() if block and reply.count("<answer>") == 1 else None
@@ -374,10 +378,10 @@ def _field_texts(answer: str, context: Context) -> dict[str, str]:
             return {}
         pieces = {name: answer.partition(f"<{name}>")[2].partition(f"</{name}>") for name in names}
         return {name: text.strip() for name, (text, closing, _) in pieces.items() if closing}
-    values = parse_literals(answer)
-    if not values or len(values) > 1 or not isinstance(values[0], dict):
+    data = parse_data(answer)
+    if not isinstance(data, dict):
         return {}
-    found = {name: values[0][name.lower()] for name in names if name.lower() in values[0]}
+    found = {name: data[name.lower()] for name in names if name.lower() in data}
     return {name: _as_written(name, value, answer) for name, value in found.items()}
 
 

@@ -31,6 +31,16 @@ FORMS = {
     "span": ("temporal_grounding", {}, whole.map(lambda start: [start, start + 0.5])),
     "order": ("jigsaw", {}, st.permutations([1, 2, 3, 4])),
     "click": ("gui_action", {}, boxes.map(lambda box: {"action": "click", "box": box})),
+    "fields": ("structured", {"verifier": {"fields": {"n": "count"}}}, whole.map(lambda number: {"n": number})),
+    "graph": ("scene_graph", {}, boxes.map(lambda box: {"objects": [{"label": "cat", "box": box}], "relations": []})),
+    "rotated": (
+        "instances",
+        {"verifier": {"output": "rotated_box"}},
+        boxes.map(lambda box: [{"label": "cat", "rotated_box": [*box, 30]}]),
+    ),
+    "rating": ("quality", {"verifier": {"reward": "threshold"}}, st.integers(1, 5)),
+    "better": ("preference", {"choices": ANIMALS[:2]}, st.sampled_from("AB")),
+    "pairs": ("comparison", {}, st.sampled_from(["TTT", "TFF", "FTF", "FFT", "FFF"])),
     "line": ("ocr", {}, whole.map("TOTAL {}.00".format)),
 }
 DECORATIONS = ["{}", "**{}**", "`{}`", "```\n{}\n```", " {}\n", "${}$", "「{}」"]
