@@ -266,7 +266,7 @@ class Structured(Task):
         reply = reply.strip()
         if "<answer>" not in reply:
             return reply
-        block = _ANSWER_BLOCK.search(reply)
+        block = _ANSWER_BLOCK.match(reply, reply.index("<answer>"))  # a search would try again at every later tag
         if context.options.form == "tags" and "answer" in fields:
             is_wrapped = block and block[0] == reply and block[1].rfind("<answer>") < block[1].rfind("</answer>")
             return block[1] if block and is_wrapped else reply
