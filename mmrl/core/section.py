@@ -53,7 +53,8 @@ class Section(BaseModel):
 
 def _refuse_keys(problems: Mapping[Any, str]) -> None:
     """Raises one error for all these keys. Its message is about the first, for a reader who shows only one."""
-    for key, problem in problems.items():
+    if problems:
+        key, problem = next(iter(problems.items()))
         raise PydanticCustomError("bad_keys", "{problem}", {"key": key, "problem": problem, "problems": problems})
 
 

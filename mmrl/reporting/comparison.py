@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from mmrl.core.errors import UserError, suggestion
-from mmrl.reporting.entrants import Entrant, RowKey, shared_rows
+from mmrl.reporting.evaluated_steps import EvaluatedStep, RowKey, shared_rows
 from mmrl.run.evaluations import StoredAnswer
 from mmrl.scoring.paired import Scores, paired_interval
 
@@ -65,16 +65,17 @@ class Comparison:
     models: list[Model]
 
 
-def compare(entrants: Sequence[Entrant], metric: str = "accuracy") -> Comparison:
+def compare(compared: Sequence[EvaluatedStep], metric: str = "accuracy") -> Comparison:
     """`metric` is accuracy, reward, format, length, or a part of the scores such as iou."""
-    answers = _with_metric(shared_rows(entrants), metric)
+    answers = _with_metric(shared_rows(compared), metric)
     scores = np.array([[_value(answer, metric) for answer in own.values()] for own in answers], dtype=np.float64)
-    teams = _by_seed(entrants)
-    settings = _differing([entrants[team[0]].settings for team in teams], with_seed=all(len(t) == 1 for t in teams))
+    seed_groups = _by_seed(compared)
+    has_no_repeats = all(len(seed_group) == 1 for seed_group in seed_groups)
+    settings = _differing([compared[seed_group[0]].settings for seed_group in seed_groups], with_seed=has_no_repeats)
     rows = list(answers[0].values())
     models = []
-    for team, config in zip(teams, settings, strict=True):
-        members = [entrants[number] for number in team]
+    for seed_group, config in zip(seed_groups, settings, strict=True):
+        members = [compared[number] for number in seed_group]
         model = Model(
             name=_common_name(members),
             step=members[0].evaluation.step,
@@ -83,14 +84,14 @@ def compare(entrants: Sequence[Entrant], metric: str = "accuracy") -> Comparison
             config=config,
             rows_left_out=len(members[0].answers) - len(rows),
         )
-        baseline = None if team is teams[0] else scores[teams[0]]
-        model.results = _results(rows, scores[team], baseline)
+        baseline = None if seed_group is seed_groups[0] else scores[seed_groups[0]]
+        model.results = _results(rows, scores[seed_group], baseline)
         if baseline is not None:
-            are_single = len(team) == len(teams[0]) == 1
-            own_rows = list(answers[team[0]].values())
-            _list_changes(model, rows, own_rows, baseline.mean(axis=0), scores[team].mean(axis=0), are_single)
+            are_single = len(seed_group) == len(seed_groups[0]) == 1
+            own_rows = list(answers[seed_group[0]].values())
+            _list_changes(model, rows, own_rows, baseline.mean(axis=0), scores[seed_group].mean(axis=0), are_single)
         models.append(model)
-    has_digests = all(answer.digest for entrant in entrants for answer in entrant.answers)
+    has_digests = all(evaluated.has_digests for evaluated in compared)
     return Comparison(metric, "content" if has_digests else "id", models)
 
 
@@ -113,20 +114,20 @@ def _value(answer: StoredAnswer, metric: str) -> float:
     return completion.parts.get(metric, 0.0)  # an answer that could not be read has no parts
 
 
-def _by_seed(entrants: Sequence[Entrant]) -> list[list[int]]:
-    """Returns the entrants' numbers, with those together that differ in their seed and in nothing else."""
-    teams: list[list[int]] = []
-    for number, entrant in enumerate(entrants):
-        for team in teams:
-            if all(_differ_only_in_seed(entrant, entrants[member]) for member in team):
-                team.append(number)
+def _by_seed(compared: Sequence[EvaluatedStep]) -> list[list[int]]:
+    """Returns the evaluated steps' numbers, with those together that differ in their seed and in nothing else."""
+    seed_groups: list[list[int]] = []
+    for number, evaluated in enumerate(compared):
+        for seed_group in seed_groups:
+            if all(_differ_only_in_seed(evaluated, compared[member]) for member in seed_group):
+                seed_group.append(number)
                 break
         else:
-            teams.append([number])
-    return teams
+            seed_groups.append([number])
+    return seed_groups
 
 
-def _differ_only_in_seed(first: Entrant, second: Entrant) -> bool:
+def _differ_only_in_seed(first: EvaluatedStep, second: EvaluatedStep) -> bool:
     if first.evaluation.step != second.evaluation.step or first.settings[_SEED] == second.settings[_SEED]:
         return False
     return first.settings | {_SEED: 0} == second.settings | {_SEED: 0}
@@ -138,7 +139,7 @@ def _differing(settings: Sequence[Mapping[str, Any]], with_seed: bool) -> list[d
     return [{key: own.get(key) for key in differing} for own in settings]
 
 
-def _common_name(members: Sequence[Entrant]) -> str:
+def _common_name(members: Sequence[EvaluatedStep]) -> str:
     if len(members) == 1:
         return members[0].name
     start = os.path.commonprefix([member.name for member in members])  # noqa: RUF071  (of names, not paths)

@@ -8,7 +8,7 @@ from itertools import zip_longest
 from mmrl.core.console import notice
 from mmrl.core.errors import UserError
 from mmrl.reporting.comparison import Model, compare
-from mmrl.reporting.entrants import Entrant, shared_rows
+from mmrl.reporting.evaluated_steps import EvaluatedStep, shared_rows
 from mmrl.reporting.stored_run import StoredRun
 from mmrl.run.evaluations import stored_evaluations
 from mmrl.run.gallery_items import Answer, GalleryItem
@@ -72,9 +72,9 @@ def gain_over_step_0(run: StoredRun) -> Model | None:
     evaluations = stored_evaluations(run.path, only_during_training=True)
     if len(evaluations) < 2 or evaluations[0].step != 0:
         return None
-    entrants = [Entrant(run.name, evaluations[0]), Entrant(run.name, evaluations[-1])]
+    compared = [EvaluatedStep(run.name, evaluations[0]), EvaluatedStep(run.name, evaluations[-1])]
     try:
-        return compare(entrants).models[1] if shared_rows(entrants)[0] else None
+        return compare(compared).models[1] if shared_rows(compared)[0] else None
     except UserError as error:
         notice(f"Warning: the report does not count the rows gained and lost: {error}")
         return None

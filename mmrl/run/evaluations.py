@@ -13,7 +13,7 @@ from pydantic import BaseModel, Field, ValidationError
 from mmrl.config.schema import Config
 from mmrl.core.console import notice
 from mmrl.core.errors import UserError, located
-from mmrl.core.group import Completion, Group, is_right
+from mmrl.core.group import Completion, Group
 from mmrl.data.digests import row_digest
 from mmrl.data.files import read_rows
 from mmrl.run.folder import append_lines, config_yaml, finite, group_record, new_numbered_folder
@@ -142,10 +142,7 @@ def _write(folder: Path, metrics: Mapping[str, float], files: Mapping[str, Seque
 
 
 def _answer_record(group: Group) -> dict[str, Any]:
-    record = group_record(group)
-    for stored, completion in zip(record["completions"], group.completions, strict=True):
-        stored["right"] = is_right(completion, group)
-    return record | {"digest": row_digest(group.sample)}
+    return group_record(group) | {"digest": row_digest(group.sample)}
 
 
 def _order(evaluation: StoredEvaluation) -> tuple[int, int]:

@@ -26,7 +26,7 @@ _WHAT_AN_EVALUATION_USES = ("model", "tasks", "rollout.max_new_tokens", "rollout
 
 
 @dataclass(frozen=True)
-class Entrant:
+class EvaluatedStep:
     """One model's answers, from one evaluation."""
 
     name: str
@@ -35,6 +35,10 @@ class Entrant:
     @cached_property
     def answers(self) -> list[StoredAnswer]:
         return self.evaluation.answers()
+
+    @property
+    def has_digests(self) -> bool:
+        return all(answer.digest for answer in self.answers)
 
     @cached_property
     def settings(self) -> dict[str, Any]:
@@ -87,32 +91,32 @@ def _shapes_the_weights(key: str, earlier_value: Any, config: Config) -> bool:
     return not is_bookkeeping and not is_absolute_path(earlier_value)
 
 
-def find_entrants(names: Sequence[str]) -> list[Entrant]:
+def find_evaluated_steps(names: Sequence[str]) -> list[EvaluatedStep]:
     """Of several evaluations of one step, it takes the first of `_choices` that shares rows with the others."""
     first_choices, *other_choices = [_choices(name) for name in names]
     for first in first_choices:
-        entrants = [first]
+        compared = [first]
         for choices in other_choices:
-            fitting = (choice for choice in choices if shared_rows([*entrants, choice])[0])
-            entrant = next(fitting, None)
-            if entrant is None:
+            fitting = (choice for choice in choices if shared_rows([*compared, choice])[0])
+            evaluated = next(fitting, None)
+            if evaluated is None:
                 break
-            entrants.append(entrant)
+            compared.append(evaluated)
         else:
-            return entrants
+            return compared
     raise UserError(
         f"{', '.join(names)} have no evaluated row in common; evaluate each on the same rows, as in "
         "mmrl eval RUN --step N data.eval=rows.jsonl"
     )
 
 
-def shared_rows(entrants: Sequence[Entrant]) -> list[dict[RowKey, StoredAnswer]]:
-    """Returns each entrant's scored answers to the rows that all of them have, under the same keys in one order."""
-    has_digests = all(answer.digest for entrant in entrants for answer in entrant.answers)
-    shared_sources = set.intersection(*({answer.source for answer in entrant.answers} for entrant in entrants))
+def shared_rows(compared: Sequence[EvaluatedStep]) -> list[dict[RowKey, StoredAnswer]]:
+    """Returns each evaluation's scored answers to the rows that all of them have, under the same keys in one order."""
+    has_digests = all(evaluated.has_digests for evaluated in compared)
+    shared_sources = set.intersection(*({answer.source for answer in evaluated.answers} for evaluated in compared))
     # An id means something only within its source, whereas a digest is the same under any name.
     by_source = bool(shared_sources) or not has_digests
-    keyed = [_keyed(entrant.answers, has_digests, by_source) for entrant in entrants]
+    keyed = [_keyed(evaluated.answers, has_digests, by_source) for evaluated in compared]
     keys = [key for key in keyed[0] if all(key in answers for answers in keyed)]
     return [{key: answers[key] for key in keys} for answers in keyed]
 
@@ -129,11 +133,11 @@ def _keyed(answers: Sequence[StoredAnswer], by_digest: bool, by_source: bool) ->
     return keyed
 
 
-def _choices(name: str) -> list[Entrant]:
+def _choices(name: str) -> list[EvaluatedStep]:
     """Returns the evaluations that a name may mean: the latest first, but those with overrides last."""
     named_evaluation = StoredEvaluation.at(Path(name))
     if named_evaluation:
-        return [Entrant(os.path.normpath(name), named_evaluation)]
+        return [EvaluatedStep(os.path.normpath(name), named_evaluation)]
     folder, step = name, "last"
     if "@" in name and not Path(name).is_dir():
         folder, step = name.rsplit("@", 1)
@@ -147,7 +151,7 @@ def _choices(name: str) -> list[Entrant]:
             f"{run} has no stored answers; `mmrl eval {run}` makes them, and --step 0 those before training"
         )
     number = _step_number(run, step, steps)
-    choices = [Entrant(f"{run}@{number}", found) for found in reversed(evaluations) if found.step == number]
+    choices = [EvaluatedStep(f"{run}@{number}", found) for found in reversed(evaluations) if found.step == number]
     return sorted(choices, key=lambda choice: choice.is_overridden)
 
 
