@@ -10,5 +10,6 @@ data:
     - recipe: {name: similar_scenes, count: 60, seed: 1}
 tasks:
   comparison: {pictures: 2}
-rollout: {group_size: 8, max_new_tokens: 4}
+rollout: {max_new_tokens: 4}
+algorithm: {name: explore}
 train: {steps: 40, prompts_per_step: 8, learning_rate: 2e-4, schedule: linear, warmup_steps: 3}

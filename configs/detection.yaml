@@ -16,5 +16,5 @@ stages:
     algorithm: {name: sft}
     train: {steps: 68, prompts_per_step: 8, learning_rate: 8e-4, warmup_steps: 3}
   - name: rl
-    algorithm: {scale: mean}  # with the default, it settles on the top row
+    algorithm: {name: explore}  # with grpo, it settles on the top row
     train: {steps: 40, prompts_per_step: 8, learning_rate: 4e-4, schedule: linear, warmup_steps: 5}

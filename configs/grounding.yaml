@@ -24,5 +24,5 @@ stages:
     algorithm: {name: sft}
     train: {steps: 20, prompts_per_step: 8, learning_rate: 5e-4, warmup_steps: 3}
   - name: rl
-    algorithm: {scale: mean}
+    algorithm: {name: explore}
     train: {steps: 36, prompts_per_step: 8, learning_rate: 2.5e-4, schedule: linear, warmup_steps: 5}

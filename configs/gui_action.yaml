@@ -8,5 +8,6 @@ data:
     - recipe: {name: screens, count: 96, seed: 0}
   eval:
     - recipe: {name: screens, count: 40, seed: 1}
-rollout: {group_size: 8, max_new_tokens: 32}
+rollout: {max_new_tokens: 32}
+algorithm: {name: explore}
 train: {steps: 40, prompts_per_step: 8, learning_rate: 2e-4, schedule: linear, warmup_steps: 3}

@@ -16,5 +16,5 @@ stages:
     algorithm: {name: sft}
     train: {steps: 8, prompts_per_step: 6, learning_rate: 5e-4, warmup_steps: 2}
   - name: rl
-    algorithm: {scale: mean}
+    algorithm: {name: explore}
     train: {steps: 48, prompts_per_step: 8, learning_rate: 3e-4, schedule: linear, warmup_steps: 4}

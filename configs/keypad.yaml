@@ -15,5 +15,5 @@ stages:
     algorithm: {name: sft}
     train: {steps: 60, prompts_per_step: 8, learning_rate: 8e-4, warmup_steps: 3}
   - name: rl
-    algorithm: {scale: mean}
+    algorithm: {name: explore}
     train: {steps: 30, prompts_per_step: 8, learning_rate: 2.5e-4, schedule: linear, warmup_steps: 3}

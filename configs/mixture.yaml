@@ -21,5 +21,5 @@ stages:
     algorithm: {name: sft}
     train: {steps: 8, prompts_per_step: 6, learning_rate: 3e-4, warmup_steps: 2}
   - name: rl
-    algorithm: {scale: mean}
+    algorithm: {name: explore}
     train: {steps: 48, prompts_per_step: 9, learning_rate: 3e-4, schedule: linear, warmup_steps: 4}

@@ -10,6 +10,6 @@ data:
     - recipe: {name: degraded, count: 60, seed: 1}
 tasks:
   quality: {reward: ranking}  # with the graded reward, this model settles on the middle of the scale
-rollout: {group_size: 16, max_new_tokens: 2}
-algorithm: {entropy_coef: 0.1}
+rollout: {max_new_tokens: 2}
+algorithm: {name: explore}
 train: {steps: 40, prompts_per_step: 8, learning_rate: 4e-4, schedule: linear, warmup_steps: 3}

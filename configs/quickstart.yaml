@@ -2,15 +2,14 @@
 model:
   name: HuggingFaceTB/SmolVLM-256M-Instruct
   lora: {rank: 16}
-  max_pixels: 65536
+  max_pixels: 147456  # a tile of 384 x 384; in one of 256 x 256, this model confuses neighbouring counts
 data:
   train:
-    - recipe: {name: shapes, count: 400, seed: 0}
+    - recipe: {name: shapes, count: 240, seed: 0}
   eval:
     - recipe: {name: shapes, count: 130, seed: 1}
 tasks:
   counting: {instruction: ""}
-# Answers of one token make a large group nearly free, and it finds the counts that the model seldom says.
-rollout: {group_size: 64, max_new_tokens: 1}
-algorithm: {scale: mean, entropy_coef: 0.14}
-train: {steps: 150, prompts_per_step: 8, learning_rate: 3e-4, schedule: linear, warmup_steps: 5}
+rollout: {max_new_tokens: 1}  # raise this for your own answers; the group's size follows it
+algorithm: {name: explore}
+train: {steps: 60, prompts_per_step: 8, learning_rate: 4e-4, schedule: linear, warmup_steps: 3}

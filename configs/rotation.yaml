@@ -8,5 +8,6 @@ data:
     - recipe: {name: rotations, count: 160, seed: 0}
   eval:
     - recipe: {name: rotations, count: 60, seed: 1}
-rollout: {group_size: 8, max_new_tokens: 4}
+rollout: {max_new_tokens: 4}
+algorithm: {name: explore}
 train: {steps: 40, prompts_per_step: 8, learning_rate: 2e-4, schedule: linear, warmup_steps: 3}

@@ -8,5 +8,6 @@ data:
     - recipe: {name: slips, count: 64, seed: 0}
   eval:
     - recipe: {name: slips, count: 30, seed: 1}
-rollout: {group_size: 8, max_new_tokens: 64}
+rollout: {max_new_tokens: 64}
+algorithm: {name: explore}
 train: {steps: 20, prompts_per_step: 4, learning_rate: 3e-4, schedule: linear, warmup_steps: 3}

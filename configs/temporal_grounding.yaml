@@ -8,5 +8,6 @@ data:
     - recipe: {name: moving_shapes, task: temporal_grounding, count: 96, seed: 0}
   eval:
     - recipe: {name: moving_shapes, task: temporal_grounding, count: 40, seed: 1}
-rollout: {group_size: 8, max_new_tokens: 20}
+rollout: {max_new_tokens: 20}
+algorithm: {name: explore}
 train: {steps: 40, prompts_per_step: 8, learning_rate: 2e-4, schedule: linear, warmup_steps: 3}

@@ -8,6 +8,6 @@ data:
     - recipe: {name: moving_shapes, ask: first_colour, count: 120, seed: 0}
   eval:
     - recipe: {name: moving_shapes, ask: first_colour, count: 60, seed: 1}
-rollout: {group_size: 16, max_new_tokens: 3}
-algorithm: {scale: mean}
+rollout: {max_new_tokens: 3}
+algorithm: {name: explore}
 train: {steps: 30, prompts_per_step: 6, learning_rate: 3e-4, schedule: linear, warmup_steps: 3}

@@ -4,7 +4,7 @@ import math
 
 import torch
 
-PRESETS = ["grpo", "dapo", "dr_grpo", "gspo", "cispo", "sapo", "cpgd", "rloo", "reinforce_pp", "bnpo"]
+PRESETS = ["grpo", "explore", "dapo", "dr_grpo", "gspo", "cispo", "sapo", "cpgd", "rloo", "reinforce_pp", "bnpo"]
 
 
 def advantages(name, rewards):
@@ -12,6 +12,8 @@ def advantages(name, rewards):
     centred = rewards - rewards.mean(1, keepdim=True)
     if name == "dr_grpo":
         return centred
+    if name == "explore":
+        return centred / (rewards.mean(1, keepdim=True) - rewards.amin(1, keepdim=True) + 1e-6)
     if name == "rloo":
         return rewards - (rewards.sum(1, keepdim=True) - rewards) / (rewards.shape[1] - 1)
     if name == "reinforce_pp":

@@ -40,6 +40,7 @@ ROWS = {
     "grounding": Row(Metric("iou", "Mean IoU"), "scenes"),
     "detection": Row(Metric("ap50", "AP50"), "scenes"),
     "counting": Row(ACCURACY, "scenes"),
+    "demo": Row(ACCURACY, "scenes", config="quickstart"),
     "ocr": Row(Metric("cer", "CER, less is better", -1), "printed lines", Real("receipts", "lines of real receipts")),
     "video_qa": Row(ACCURACY, "clips"),
     "jigsaw": Row(Metric("exact", "Exact order"), "landscapes", Real("photos", "real photos")),

@@ -23,7 +23,9 @@ def listing(kind: str) -> str:
 
 def _descriptions(kind: str) -> dict[str, str]:
     if kind == "presets":
-        return {name: _describe_preset(preset) for name, preset in PRESETS.items()}
+        descriptions = {name: _describe_preset(preset) for name, preset in PRESETS.items()}
+        descriptions["explore"] += ", and larger groups for short answers"
+        return descriptions
     if kind == "configs":
         # Each shipped config starts with a comment that describes it.
         return {name: path.read_text(encoding="utf-8").lstrip("# ") for name, path in shipped_configs().items()}

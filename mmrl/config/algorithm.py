@@ -48,12 +48,15 @@ class PluginChoice(ConfigSection):
     name: str
 
 
-PresetName = Literal["grpo", "dapo", "dr_grpo", "gspo", "cispo", "sapo", "cpgd", "rloo", "reinforce_pp", "bnpo", "sft"]
+PresetName = Literal[
+    "grpo", "explore", "dapo", "dr_grpo", "gspo", "cispo", "sapo", "cpgd", "rloo", "reinforce_pp", "bnpo", "sft"
+]
 
 # Clips and gates act only once the weights have moved, so the methods that are about them take a second update.
 _OFF_POLICY = {"updates_per_rollout": 2}
 PRESETS: Mapping[str, Mapping[str, Any]] = {
     "grpo": {},
+    "explore": {"scale": "mean"},  # it also sets the default of `rollout.group_size`, in group_size.py
     "dapo": {"clip_high": 0.28, "refill": RefillConfig(), "overlong": OverlongConfig(), **_OFF_POLICY},
     "dr_grpo": {"scale": "none", "aggregation": "constant"},
     "gspo": {"ratio": "sequence_mean", "aggregation": "sequence", "clip_low": 3e-4, "clip_high": 4e-4, **_OFF_POLICY},

@@ -10,6 +10,7 @@ from typing import Any
 
 from mmrl.config.algorithm import PluginChoice
 from mmrl.config.data import DataConfig, RecipeConfig, as_sources
+from mmrl.config.group_size import fill_in_group_sizes
 from mmrl.config.migration import migrate
 from mmrl.config.relocation import is_a_run, relocated, run_that_stored
 from mmrl.config.schema import STAGE_KEYS, Config, StageConfig
@@ -173,6 +174,7 @@ def _resolve(values: dict[str, Any], run_name: str) -> Config:
         config.train.learning_rate = 2e-5 if lora else 1e-6
     if lora and lora.alpha is None:
         lora.alpha = 2.0 * lora.rank
+    fill_in_group_sizes(config)
     _resolve_stages(config)
     _check_against_plugins(config)
     return config

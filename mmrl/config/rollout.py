@@ -72,7 +72,7 @@ class RolloutConfig(ConfigSection):
     backend: Literal["auto", "builtin", "vllm", "server"] = "auto"
     """Picks what samples the completions. `auto` is vLLM if it is installed and there is a GPU, else `builtin`."""
     group_size: int = 8
-    """This many completions are sampled for each prompt."""
+    """This many completions are sampled for each prompt. The preset `explore` raises this for short answers."""
     max_new_tokens: PositiveInt = 256
     """A completion, or one turn of an episode, is cut off after this many tokens."""
     min_new_tokens: NonNegativeInt = 0

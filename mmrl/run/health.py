@@ -114,8 +114,9 @@ class Health:
             self._advise(
                 "entropy",
                 f"Entropy has fallen from {self._first_entropy:.2g} to {entropy:.2g} while accuracy is {accuracy:.2f}, "
-                "so the model may have stopped trying other answers. If the reward stalls, raise "
-                "algorithm.entropy_coef (try 0.01) or rollout.temperature, or lower train.learning_rate.",
+                "so the model may have stopped trying other answers. If the reward stalls, use "
+                "algorithm.name: explore, raise algorithm.entropy_coef (try 0.01) or rollout.temperature, or lower "
+                "train.learning_rate.",
             )
 
     def _recent_mean(self, name: str, steps: int) -> float | None:

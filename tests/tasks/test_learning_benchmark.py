@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from figures import Metric, best_constant, gain_interval
-from mmrl import Completion, Context, Frame, Group, Sample, UserError
+from mmrl import Completion, Context, Frame, Group, Sample, UserError, load_config
 from mmrl.core.registry import TASKS
 from mmrl.scoring.scorer import Scorer
 from rows import ACCURACY, ROWS, config_of, refuse_shared_media
@@ -73,3 +73,16 @@ def test_a_finished_row_is_kept_until_its_config_changes(monkeypatch, capsys):
     assert trained and row.startswith("| counting (**failed**) | 5 scenes | Accuracy | 0.200 |")
     assert table("train.steps=1") == (row, False)
     assert table("train.steps=2")[1]
+
+
+def test_presets_are_compared_over_seeds(monkeypatch, capsys):
+    small = "model.name=tiny:qwen2.5-vl", "data.eval.0.recipe.count=5", "train.prompts_per_step=2", "train.steps=1"
+    monkeypatch.setattr(sys, "argv", ["learning", "counting", *small, "--seeds", "2", "--presets", "grpo,explore"])
+    runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/learning"), run_name="__main__")
+    grpo, explore = [line.split(" | ") for line in capsys.readouterr().out.splitlines()[-2:]]
+    assert (grpo[2], explore[2]) == ("grpo", "explore")
+    assert len(explore[3].split(", ")) == 2
+    assert grpo[5] == "" and " to " in explore[5]
+    configs = [load_config(folder) for folder in sorted(Path("runs/learning").iterdir())]
+    trained = [(config.algorithm.scale, config.rollout.group_size, config.train.seed) for config in configs]
+    assert trained == [("mean", 64, 0), ("mean", 64, 1), ("group", 8, 0), ("group", 8, 1)]
