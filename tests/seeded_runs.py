@@ -14,7 +14,7 @@ from pathlib import Path
 from safetensors.numpy import load_file
 
 TWO_RANKS = "two ranks"
-PRESETS = "grpo", "dapo", "dr_grpo", "gspo", "cispo", "sapo", "cpgd", "rloo", "reinforce_pp", "bnpo", "sft"
+PRESETS = "grpo", "explore", "dapo", "dr_grpo", "gspo", "cispo", "sapo", "cpgd", "rloo", "reinforce_pp", "bnpo", "sft"
 VIDEOS = "data.train=[{recipe: colours}, {task: chancy, recipe: {name: moving_shapes, count: 3, seconds: 2}}]"
 STAGES = """stages=[
   {algorithm: {name: sft}, train: {steps: 1}},

@@ -18,21 +18,13 @@ from statistics import fmean
 import numpy as np
 
 import mmrl
-from figures import best_constant, gain_interval
+from figures import Evaluations, best_constant, gain_interval, print_table
 from mmrl.config.stages import stages_of
 from mmrl.scoring.paired import paired_interval
 from rows import ROWS, config_of, refuse_shared_media
 
 COLUMNS = "Row", "Data", "Metric", "Best constant", "Base", "Cold start", "RL", "RL's gain", "95% interval", "Minutes"
 SEED_COLUMNS = "Row", "Metric", "Preset", "Each seed", "Mean", "Accuracy less the first preset's", "Minutes"
-
-
-class Evaluations(mmrl.Callback):
-    def __init__(self):
-        self.by_step = {}
-
-    def on_evaluation(self, step, metrics, groups):
-        self.by_step[step] = groups
 
 
 def run(config, metric):
@@ -145,9 +137,7 @@ def main():
     if options.seeds < 1:
         parser.error("--seeds must be at least 1")
     make_table = table_of_seeds if options.seeds > 1 or options.presets else table_of_rows
-    heading, *lines = make_table(chosen, options, overrides)
-    for line in [heading, ["---"] * len(heading), *lines]:
-        print(f"| {' | '.join(line)} |")
+    print_table(make_table(chosen, options, overrides))
 
 
 if __name__ == "__main__":

@@ -5,13 +5,21 @@ from dataclasses import dataclass, replace
 from random import Random
 from statistics import fmean, quantiles
 
-from mmrl import Completion
+from mmrl import Callback, Completion
 from mmrl.core.registry import TASKS
 from mmrl.scoring.metrics import split
 from mmrl.scoring.scorer import Scorer
 
 RESAMPLES = 1000
 _BOX = re.compile(r"\[(\d+), (\d+), (\d+), (\d+)\]")
+
+
+class Evaluations(Callback):
+    def __init__(self):
+        self.by_step = {}
+
+    def on_evaluation(self, step, metrics, groups):
+        self.by_step[step] = groups
 
 
 @dataclass(frozen=True)
@@ -45,6 +53,12 @@ def gain_interval(before, after, metric):
 def best_constant(groups, metric):
     """Each source has its own, chosen on these very rows, which favours it."""
     return fmean(_best_constant(own, metric) for own in _sources(groups))
+
+
+def print_table(table):
+    heading, *lines = table
+    for line in [heading, ["---"] * len(heading), *lines]:
+        print(f"| {' | '.join(line)} |")
 
 
 def _best_constant(groups, metric):

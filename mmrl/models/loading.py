@@ -1,9 +1,11 @@
 """Finds a model's family, and loads its processor and its weights."""
 
 import copy
+import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -37,6 +39,7 @@ def load_outline(config: ModelConfig) -> Family:
 
 
 def _load_family(config: ModelConfig, with_processor: bool) -> Family:
+    _refuse_a_run(Path(config.name))
     with _naming_the_model(config):
         base = adapter_base(config.name)
     if base:
@@ -62,6 +65,19 @@ def _load_family(config: ModelConfig, with_processor: bool) -> Family:
             if not getattr(processor, "chat_template", None):
                 raise ValueError("it has no chat template, as an instruction-tuned checkpoint would")
     return _family_class(architecture)(architecture, processor, config)
+
+
+def _refuse_a_run(folder: Path) -> None:
+    """A checkpoint holds only the trained weights, in a form that transformers cannot load."""
+    if os.path.isfile(folder / "config.json") or os.path.isfile(folder / "adapter_config.json"):
+        return
+    if os.path.isfile(folder / "state.json"):
+        command = f"mmrl export {folder.parent.parent} --step {folder.name.removeprefix('step-').lstrip('0') or 0}"
+    elif os.path.isdir(folder / "checkpoints"):
+        command = f"mmrl export {folder}"
+    else:
+        return
+    raise UserError(f"model.name: {folder} is not a model yet; run `{command} -o FOLDER`, and give that folder")
 
 
 def _family_class(architecture: Any) -> type[Family]:

@@ -148,3 +148,12 @@ def test_a_recipe_with_broken_annotations_does_not_stop_init(monkeypatch):
     monkeypatch.setitem(RECIPES.loaded, "broken", broken)
     result = run_cli("init")
     assert result.code == 0 and "leaves out broken" in result.err and Path("mmrl.schema.json").exists()
+
+
+@pytest.mark.parametrize(("name", "command"), [("first", "first -o"), ("first/checkpoints/step-000001", "--step 1 -o")])
+def test_a_run_given_as_the_model_is_told_to_be_exported(name, command):
+    config = write_config()
+    assert run_cli("train", config, "train.steps=1", "output=first").code == 0
+    result = run_cli("train", config, f"model.name={name}", "output=second")
+    assert result.code == 2
+    assert "mmrl export" in result.err and command in result.err
