@@ -28,4 +28,4 @@ stages:
     train: {steps: 40}
   - name: rl
     algorithm: {name: explore}
-    train: {steps: 60, learning_rate: 1.5e-4, schedule: linear}
+    train: {steps: 45, learning_rate: 1.5e-4, schedule: linear}
