@@ -67,6 +67,8 @@ def test_a_trained_mixture_shows_its_own_figures_and_pictures(opened):
         "Before",
         "Step 2",
     ]
+    heading = page.locator("#held-out .answer p").first.inner_text().split()
+    assert heading[:3] in (["Before", "right", "reward"], ["Before", "wrong", "reward"])
     assert page.locator("#groups [data-source=lines] ins").count() > 0
     assert page.locator("#groups [data-source=spans] .strip").first.locator("img").count() == 8
     assert page.evaluate("""async () => {
