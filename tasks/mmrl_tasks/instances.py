@@ -1,20 +1,30 @@
 """Find objects as rotated boxes, as polygons or by their keypoints."""
 
+import io
 import json
+import math
+from contextlib import redirect_stdout
 from dataclasses import replace
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 from PIL import Image, ImageDraw
+from pycocotools.coco import COCO
+from pycocotools.cocoeval import COCOeval
 from pydantic import PositiveFloat, model_validator
 
 from mmrl import Context, Group, Message, Move, Sample, Score, Task
 from mmrl_rewards import (
     apply_threshold,
     as_number,
+    as_numbers,
     final_answer,
+    keypoint_similarity,
     match_items,
+    normalise_name,
     parse_data,
+    polygon_iou,
+    rotated_corners,
 )
 from mmrl_tasks.common import (
     IouOptions,
@@ -28,28 +38,45 @@ from mmrl_tasks.common import (
     mean_parts,
     read_label,
 )
-from mmrl_tasks.instance_ap import AnsweredImage, average_precision
-from mmrl_tasks.instance_shapes import (
-    COCO_SIGMAS,
-    MOST_OBJECTS,
-    Crowd,
-    Instance,
-    as_written,
-    centre,
-    mapped,
-    moved_instance,
-    outlines,
-    points_of,
-    read_instance,
-    share_inside,
-    similarity,
-)
 
+_Point = tuple[float, ...]
+_Outline = tuple[_Point, ...]
+# COCO's keypoints, each with how far apart its labellers placed it, as a share of the person's size.
+_PAIRED_SIGMAS = {
+    "eye": 0.025,
+    "ear": 0.035,
+    "shoulder": 0.079,
+    "elbow": 0.072,
+    "wrist": 0.062,
+    "hip": 0.107,
+    "knee": 0.087,
+    "ankle": 0.089,
+}
+_COCO_SIGMAS = {"nose": 0.026} | {
+    f"{side}_{part}": sigma for part, sigma in _PAIRED_SIGMAS.items() for side in ("left", "right")
+}
+_OTHER_SIGMA = 0.05
 _LABEL_FORMS = {
     "rotated_box": '"rotated_box": [x1, y1, x2, y2, degrees]',
     "polygon": '"polygon": [[x, y], ...]',
     "keypoints": '"keypoints": [[x, y], ...]',
 }
+_MOST_OBJECTS = 100
+_MOST_POINTS = 2000
+
+
+class _Instance(NamedTuple):
+    """One object. A rotated box has one part, of two corners. Keypoints are one part, with () for a missing one."""
+
+    name: str
+    parts: tuple[_Outline, ...]
+    degrees: float = 0.0  # of a rotated box: clockwise about its centre, in the original image
+    area: float | None = None  # of a labelled object with keypoints
+
+
+class _Crowd(NamedTuple):
+    name: str
+    box: tuple[float, ...]
 
 
 class Instances(Task):
@@ -58,7 +85,7 @@ class Instances(Task):
     class Options(IouOptions):
         output: Literal["rotated_box", "polygon", "keypoints"] = "polygon"
         find: Literal["all", "one"] = "all"
-        keypoints: tuple[str, ...] = tuple(COCO_SIGMAS)  # their names, in the order in which they are written
+        keypoints: tuple[str, ...] = tuple(_COCO_SIGMAS)  # their names, in the order in which they are written
         sigmas: tuple[PositiveFloat, ...] | None = None  # by default COCO's for its own names, and else 0.05
 
         @model_validator(mode="after")
@@ -72,9 +99,9 @@ class Instances(Task):
             raise ValueError("instances takes one image to a row")
         instances, _ = _label(sample, context)
         if context.options.output == "rotated_box":  # before it is turned, a box may reach outside the image
-            points = [centre(instance.parts[0]) for instance in instances]
+            points = [_centre(instance.parts[0]) for instance in instances]
         else:
-            points = [point for instance in instances for point in points_of(instance)]
+            points = [point for instance in instances for point in _points(instance)]
         check_inside_image(points, context)
 
     def move_label(self, sample: Sample, move: Move, context: Context) -> Sample | None:
@@ -83,7 +110,7 @@ class Instances(Task):
         if not sample.labelled or move.kind == "crop" or (move.kind, options.output) == ("flip", "keypoints"):
             return None
         instances, crowds = _label(sample, context)
-        moved = [moved_instance(instance, move, options.output) for instance in instances]
+        moved = [_moved(instance, move, options.output) for instance in instances]
         moved_crowds = [{"label": name, "box": move.coordinates(box), "crowd": True} for name, box in crowds]
         answer = _as_answer(moved, context)
         return replace(sample, answer=answer + moved_crowds if moved_crowds else answer)
@@ -109,7 +136,7 @@ class Instances(Task):
     def target(self, sample: Sample, context: Context) -> str:
         instances, _ = _label(sample, context)
         # Two objects can round to one, and a copy would count as wrong.
-        written = dict.fromkeys(as_written(instance._replace(area=None), context) for instance in instances)
+        written = dict.fromkeys(_as_written(instance._replace(area=None), context) for instance in instances)
         return json.dumps(_as_answer(list(written), context), ensure_ascii=False)
 
     def find_answer(self, reply: str, sample: Sample, context: Context) -> str | None:
@@ -121,9 +148,9 @@ class Instances(Task):
             raise ValueError(f"the answer gives no {context.options.output} that can be read")
         instances = list(dict.fromkeys(filter(None, found)))
         if context.options.output != "rotated_box":
-            inside = [mapped(instance, lambda point: answer_as_label(point, context)) for instance in instances]
+            inside = [_mapped(instance, lambda point: answer_as_label(point, context)) for instance in instances]
         else:
-            inside = [mapped(instance, image_frame(context).to_original) for instance in instances]
+            inside = [_mapped(instance, image_frame(context).to_original) for instance in instances]
         label = _as_answer(inside, context)
         self.check(replace(sample, answer=label), context)
         return label
@@ -134,16 +161,16 @@ class Instances(Task):
             return Score(0.0, {"recall@0.5": 0.0, "precision@0.5": 0.0}, parsed=False)
         true, crowds = _label(sample, context)
         if context.training:  # so that the target, which is rounded, scores 1
-            true = [mapped(as_written(instance, context), image_frame(context).to_original) for instance in true]
+            true = [_mapped(_as_written(instance, context), image_frame(context).to_original) for instance in true]
         threshold = current_iou_threshold(context)
 
-        def score(instance: Instance | None, true_instance: Instance) -> float:
-            return apply_threshold(similarity(instance, true_instance, context), threshold)
+        def score(instance: _Instance | None, true_instance: _Instance) -> float:
+            return apply_threshold(_similarity(instance, true_instance, context), threshold)
 
         counted = [
             instance
             for instance in found
-            if not any(share_inside(instance, crowd, context) >= 0.5 for crowd in crowds)
+            if not any(_share_inside(instance, crowd, context) >= 0.5 for crowd in crowds)
             or any(score(instance, true_instance) >= 0.5 for true_instance in true)
         ]
         matching = match_items(counted, true, score)
@@ -151,14 +178,7 @@ class Instances(Task):
         return Score(matching.f1(), {"recall@0.5": recall, "precision@0.5": precision}, parsed=None not in found)
 
     def metrics(self, groups: list[Group]) -> dict[str, float]:
-        images = []
-        # COCO breaks ties in confidence by image id, so the rows are sorted: their order must not matter.
-        for group in sorted(groups, key=lambda group: (len(group.sample.id), group.sample.id)):
-            instances, crowds = _label(group.sample, group.context)
-            for completion in group.completions:
-                answered = _in_original_pixels(completion.answer or "", group.context) or []
-                images.append(AnsweredImage(list(filter(None, answered)), [*instances, *crowds], group.context))
-        return mean_parts(groups, "recall@0.5", "precision@0.5") | average_precision(images)
+        return mean_parts(groups, "recall@0.5", "precision@0.5") | _average_precision(groups)
 
     def draw(self, sample: Sample, answer: str, context: Context) -> Image.Image | None:
         if not sample.images:
@@ -169,7 +189,7 @@ class Instances(Task):
         true, _ = _label(sample, context)
         found = [instance for instance in _in_original_pixels(answer, context) or [] if instance]
         for instances, colour in (found, (230, 30, 30)), (true, (0, 210, 0)):
-            for outline in [outline for instance in instances for outline in outlines(instance, context)]:
+            for outline in [outline for instance in instances for outline in _outlines(instance, context)]:
                 # Pillow cannot draw to a point that is very far off.
                 points = [tuple(np.clip(point, -1e4, 1e5).tolist()) for point in outline if point]
                 if context.options.output != "keypoints":
@@ -180,7 +200,7 @@ class Instances(Task):
         return picture
 
 
-def _label(sample: Sample, context: Context) -> tuple[list[Instance], list[Crowd]]:
+def _label(sample: Sample, context: Context) -> tuple[list[_Instance], list[_Crowd]]:
     """Returns the label's objects and its crowds. Raises ValueError if it is malformed."""
     options = context.options
     label = read_label(sample)
@@ -195,9 +215,9 @@ def _label(sample: Sample, context: Context) -> tuple[list[Instance], list[Crowd
     crowds = []
     for item in items:
         if isinstance(item, dict) and item.get("crowd") and options.find == "all":
-            crowds.append(Crowd(str(item.get("label")), as_box(item.get("box"))))
+            crowds.append(_Crowd(str(item.get("label")), as_box(item.get("box"))))
             continue
-        instance = read_instance(item, context)
+        instance = _read_instance(item, context)
         if instance is None or (options.find == "all" and "label" not in item):
             raise label_error(expected, item)
         area = as_number(item.get("area"))
@@ -207,7 +227,7 @@ def _label(sample: Sample, context: Context) -> tuple[list[Instance], list[Crowd
     return instances, crowds
 
 
-def _as_answer(instances: list[Instance], context: Context) -> Any:
+def _as_answer(instances: list[_Instance], context: Context) -> Any:
     """Returns the objects in the one form that both a label and the model's answer have."""
     output = context.options.output
     items = []
@@ -226,7 +246,7 @@ def _as_answer(instances: list[Instance], context: Context) -> Any:
     return items
 
 
-def _read_answer(answer: str, context: Context) -> list[Instance | None] | None:
+def _read_answer(answer: str, context: Context) -> list[_Instance | None] | None:
     """Returns the objects in the model's units, with None for a malformed one, or None if it is no such answer."""
     wants_one = context.options.find == "one"
     if wants_one and answer.strip(" .`").lower() in ("null", "none"):
@@ -237,13 +257,170 @@ def _read_answer(answer: str, context: Context) -> list[Instance | None] | None:
     items = data if isinstance(data, list) else [data]
     if wants_one and items and not isinstance(items[0], dict):  # the shape without its key
         items = [{context.options.output: items}]
-    if len(items) > (1 if wants_one else MOST_OBJECTS):
+    if len(items) > (1 if wants_one else _MOST_OBJECTS):
         return None
-    return [read_instance(item, context) for item in items]
+    return [_read_instance(item, context) for item in items]
 
 
-def _in_original_pixels(answer: str, context: Context) -> list[Instance | None] | None:
+def _in_original_pixels(answer: str, context: Context) -> list[_Instance | None] | None:
     found = _read_answer(answer, context)
     if found is None:
         return None
-    return [instance and mapped(instance, image_frame(context).to_original) for instance in found]
+    return [instance and _mapped(instance, image_frame(context).to_original) for instance in found]
+
+
+def _read_instance(item: Any, context: Context) -> _Instance | None:
+    options = context.options
+    shape = item.get(options.output) if isinstance(item, dict) else None
+    if not isinstance(shape, list) or not shape:
+        return None
+    name = str(item.get("label", "")) if options.find == "all" else ""
+    if options.output == "rotated_box":
+        numbers = as_numbers(shape) or ()
+        is_a_box = len(numbers) == 5 and numbers[0] < numbers[2] and numbers[1] < numbers[3]
+        return _Instance(name, ((numbers[:2], numbers[2:4]),), numbers[4]) if is_a_box else None
+    if options.output == "keypoints":
+        points = tuple(map(_keypoint, shape))
+        are_points = len(points) == len(options.keypoints) and all(len(point) in (0, 2) for point in points)
+        return _Instance(name, (points,)) if are_points and any(points) else None
+    flat = as_numbers(shape)
+    if flat:  # as COCO writes it
+        shape = [list(flat[start : start + 2]) for start in range(0, len(flat), 2)]
+    # Something may hide an object's middle, and its polygon is then a list of parts.
+    has_parts = isinstance(shape[0], list) and bool(shape[0]) and isinstance(shape[0][0], list)
+    if has_parts and not all(isinstance(part, list) for part in shape):
+        return None
+    parts = tuple(tuple(as_numbers(point) or () for point in part) for part in (shape if has_parts else [shape]))
+    are_polygons = all(len(part) >= 3 and all(len(point) == 2 for point in part) for part in parts)
+    return _Instance(name, parts) if are_polygons and sum(map(len, parts)) <= _MOST_POINTS else None
+
+
+def _keypoint(written: Any) -> _Point:
+    """Reads [x, y], COCO's [x, y, visibility] or null. What is none of those gets a wrong length."""
+    point = () if written is None else as_numbers(written) or (0.0,)
+    if len(point) == 3:
+        return point[:2] if point[2] else ()
+    return point
+
+
+def _mapped(instance: _Instance, convert: Any) -> _Instance:
+    parts = tuple(tuple(tuple(convert(point)) if point else () for point in part) for part in instance.parts)
+    return instance._replace(parts=parts)
+
+
+def _as_written(instance: _Instance, context: Context) -> _Instance:
+    """Returns the object in the model's units and in whole numbers."""
+    frame = image_frame(context)
+    if context.options.output != "rotated_box":
+        return _mapped(instance, frame.label)
+    first, second = instance.parts[0]
+    box = tuple(frame.label([*first, *second]))
+    return instance._replace(parts=((box[:2], box[2:]),), degrees=round(instance.degrees))
+
+
+def _moved(instance: _Instance, move: Move, output: str) -> _Instance:
+    factor = (move.after[0][2] - move.after[0][0]) / (move.before[0][2] - move.before[0][0])
+    if output != "rotated_box":
+        return _mapped(instance, move.coordinates)._replace(area=instance.area and instance.area * factor**2)
+    (left, top), (right, bottom) = instance.parts[0]
+    x, y = move.coordinates(_centre(instance.parts[0]))
+    half_width = factor * (right - left) / 2
+    half_height = factor * (bottom - top) / 2
+    corners = ((x - half_width, y - half_height), (x + half_width, y + half_height))
+    return instance._replace(parts=(corners,), degrees=-instance.degrees if move.kind == "flip" else instance.degrees)
+
+
+def _centre(corners: _Outline) -> _Point:
+    (left, top), (right, bottom) = corners
+    return (left + right) / 2, (top + bottom) / 2
+
+
+def _points(instance: _Instance) -> list[_Point]:
+    return [point for part in instance.parts for point in part if point]
+
+
+def _outlines(instance: _Instance, context: Context) -> tuple[_Outline, ...]:
+    if context.options.output != "rotated_box":
+        return instance.parts
+    first, second = instance.parts[0]
+    return (tuple(rotated_corners([*first, *second], instance.degrees)),)
+
+
+def _similarity(instance: _Instance | None, true: _Instance, context: Context) -> float:
+    """Returns the IoU or the OKS of two objects in original pixels, or 0 if their classes differ."""
+    options = context.options
+    if instance is None or normalise_name(instance.name) != normalise_name(true.name):
+        return 0.0
+    if options.output != "keypoints":
+        return polygon_iou(_outlines(instance, context), _outlines(true, context))
+    sigmas = options.sigmas or [_COCO_SIGMAS.get(name, _OTHER_SIGMA) for name in options.keypoints]
+    # Without the object's area, a square on the points' longer side gives a line of them a size too.
+    area = true.area or max(1.0, float(np.ptp(_points(true), axis=0).max()) ** 2 / 4)
+    return keypoint_similarity(instance.parts[0], true.parts[0], sigmas, area)
+
+
+def _share_inside(instance: _Instance | None, crowd: _Crowd, context: Context) -> float:
+    """Returns the share of the object's area, or of its keypoints, that lies in the box of a crowd of its class."""
+    if instance is None or normalise_name(instance.name) != normalise_name(crowd.name):
+        return 0.0
+    left, top, right, bottom = crowd.box
+    if context.options.output != "keypoints":
+        return polygon_iou(_outlines(instance, context), [rotated_corners(crowd.box, 0)], over_union=False)
+    points = _points(instance)
+    return sum(left <= x <= right and top <= y <= bottom for x, y in points) / len(points)
+
+
+def _average_precision(groups: list[Group]) -> dict[str, float]:
+    """Runs COCO's evaluation with this task's similarity in the place of the boxes' IoU."""
+    contexts: list[Context] = []
+    found: list[dict[str, Any]] = []
+    true: list[dict[str, Any]] = []
+    # COCO breaks ties in confidence by image id, so the rows are sorted: their order must not matter.
+    for group in sorted(groups, key=lambda group: (len(group.sample.id), group.sample.id)):
+        instances, crowds = _label(group.sample, group.context)
+        for completion in group.completions:
+            image = {"image_id": len(contexts), "area": 1, "score": 1}
+            contexts.append(group.context)
+            answered = _in_original_pixels(completion.answer or "", group.context) or []
+            found += [image | {"object": instance} for instance in answered if instance]
+            true += [image | {"object": item, "iscrowd": isinstance(item, _Crowd)} for item in [*instances, *crowds]]
+    names = sorted({normalise_name(entry["object"].name) for entry in true})
+    with redirect_stdout(io.StringIO()):  # pycocotools prints its progress
+        evaluation = COCOeval(_coco(true, len(contexts), names), _coco(found, len(contexts), names), "bbox")
+        evaluation.params.maxDets = [_MOST_OBJECTS]
+        evaluation.params.areaRng = [[0, math.inf]]
+
+        def similarities(image_id: int, class_id: int) -> Any:
+            rows = [entry["object"] for entry in evaluation._dts[image_id, class_id]]
+            columns = [entry["object"] for entry in evaluation._gts[image_id, class_id]]
+            matrix = np.zeros((len(rows), len(columns)))
+            for row, column in np.ndindex(matrix.shape):
+                measure: Any = _share_inside if isinstance(columns[column], _Crowd) else _similarity
+                matrix[row, column] = measure(rows[row], columns[column], contexts[image_id])
+            return matrix if matrix.size else []
+
+        evaluation.computeIoU = similarities
+        evaluation.evaluate()
+        if names:
+            evaluation.accumulate()
+    if not names:
+        return {}
+    precision = evaluation.eval["precision"]  # its first axis is the threshold, from 0.5 to 0.95
+    slices = {"ap": precision, "ap50": precision[0], "ap75": precision[5]}
+    return {name: float(values[values > -1].mean()) for name, values in slices.items() if (values > -1).any()}
+
+
+def _coco(entries: list[dict[str, Any]], image_count: int, names: list[str]) -> Any:
+    annotations: list[dict[str, Any]] = []
+    for entry in entries:
+        name = normalise_name(entry["object"].name)
+        if name in names:  # The ids start at 1, because pycocotools uses 0 for "unmatched".
+            annotations.append(entry | {"id": len(annotations) + 1, "category_id": names.index(name)})
+    data = COCO()
+    data.dataset = {
+        "images": [{"id": number} for number in range(image_count)],
+        "categories": [{"id": number} for number in range(len(names))],
+        "annotations": annotations,
+    }
+    data.createIndex()
+    return data
