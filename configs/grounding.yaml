@@ -12,6 +12,7 @@ tasks:
   grounding: {allow_absent: false, instruction: ""}
   detection: {instruction: ""}
 rollout: {group_size: 12, max_new_tokens: 24}
+algorithm: {name: explore}
 stages:
   - name: shown  # on detection rows: having to name the shape makes this small model start to look
     algorithm: {name: sft}
@@ -24,5 +25,4 @@ stages:
     algorithm: {name: sft}
     train: {steps: 20, prompts_per_step: 8, learning_rate: 5e-4, warmup_steps: 3}
   - name: rl
-    algorithm: {name: explore}
     train: {steps: 36, prompts_per_step: 8, learning_rate: 2.5e-4, schedule: linear, warmup_steps: 5}

@@ -9,10 +9,10 @@ data:
   eval:
     - recipe: {name: arrows, output: rotated_box, max_objects: 1, count: 60, seed: 1}
 rollout: {max_new_tokens: 64}
+algorithm: {name: explore}
 stages:
   - name: shown  # this model cannot write such an answer until it has seen some
     algorithm: {name: sft}
     train: {steps: 60, prompts_per_step: 8, learning_rate: 8e-4, warmup_steps: 3}
   - name: rl
-    algorithm: {name: explore}
     train: {steps: 20, prompts_per_step: 4, learning_rate: 2e-4, schedule: linear, warmup_steps: 3}

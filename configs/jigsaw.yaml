@@ -11,10 +11,10 @@ data:
 tasks:
   jigsaw: {rows: 2, columns: 1}
 rollout: {group_size: 16, max_new_tokens: 6}
+algorithm: {name: explore}
 stages:
   - name: form  # so that it writes both orders
     algorithm: {name: sft}
     train: {steps: 8, prompts_per_step: 6, learning_rate: 5e-4, warmup_steps: 2}
   - name: rl
-    algorithm: {name: explore}
     train: {steps: 48, prompts_per_step: 8, learning_rate: 3e-4, schedule: linear, warmup_steps: 4}

@@ -10,10 +10,10 @@ data:
   eval:
     - recipe: {name: codes, count: 40, seed: 1, length: 2}
 rollout: {group_size: 8, max_new_tokens: 24, max_turns: 2}
+algorithm: {name: explore}
 stages:
   - name: form  # the task's ideal presses
     algorithm: {name: sft}
     train: {steps: 60, prompts_per_step: 8, learning_rate: 8e-4, warmup_steps: 3}
   - name: rl
-    algorithm: {name: explore}
     train: {steps: 30, prompts_per_step: 8, learning_rate: 2.5e-4, schedule: linear, warmup_steps: 3}

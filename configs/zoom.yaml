@@ -11,6 +11,7 @@ data:
 tasks:
   vqa: {tools: [zoom], instruction: ""}
 rollout: {max_new_tokens: 56, max_turns: 2}
+algorithm: {name: explore}
 stages:
   - name: form
     algorithm: {name: sft}
@@ -19,5 +20,4 @@ stages:
         - recipe: {name: cards, count: 256, seed: 0, recorded: 0.5}
     train: {steps: 60, prompts_per_step: 4, learning_rate: 1e-3, warmup_steps: 3}
   - name: rl
-    algorithm: {name: explore}
     train: {steps: 30, prompts_per_step: 4, learning_rate: 2.5e-4, schedule: linear, warmup_steps: 3}

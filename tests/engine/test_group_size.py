@@ -53,3 +53,12 @@ def test_a_step_samples_groups_of_that_size():
 @pytest.mark.parametrize("name", [name for name in shipped_configs() if "-" not in name])
 def test_every_laptop_config_ends_with_the_preset_as_it_is(name):
     assert stages_of(load_config(name))[-1].config.algorithm.own_settings() == {"name": "explore"}
+
+
+@pytest.mark.parametrize(
+    "name", [name for name in shipped_configs() if "explore" in shipped_configs()[name].read_text()]
+)
+def test_an_override_of_the_algorithm_reaches_a_shipped_configs_rl_stage(name):
+    """A stage that names the preset itself would inherit nothing from the top level."""
+    algorithm = stages_of(load_config(name, ["algorithm.kl_coef=0.03"]))[-1].config.algorithm
+    assert (algorithm.name, algorithm.kl_coef) == ("explore", 0.03)
