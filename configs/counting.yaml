@@ -2,7 +2,7 @@
 model:
   name: HuggingFaceTB/SmolVLM-256M-Instruct
   lora: {rank: 16}
-  max_pixels: 65536
+  max_pixels: 147456  # a tile of 384 x 384; in one of 256 x 256, this model confuses neighbouring counts
 data:
   train:
     - recipe: {name: shapes, count: 160, seed: 0}
