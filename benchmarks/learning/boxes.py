@@ -21,7 +21,7 @@ from rows import refuse_shared_media
 IOU = Metric("iou", "Mean IoU")
 CLOSE = Metric("acc@0.5", "IoU of 0.5 or more")
 RISING = {0: 0.3, 0.33: 0.5, 0.67: 0.65}  # V-Triune's starts at 0.85, which this model almost never reaches
-COLUMNS = "Model", "Steps", "Minutes", IOU.title, CLOSE.title, "Mean IoU of RL less this, with its 95% interval"
+COLUMNS = "Model", "Steps", "Minutes", IOU.title, CLOSE.title, "RL's mean IoU minus this row's (95% interval)"
 
 
 class Branches:

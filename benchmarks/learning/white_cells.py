@@ -22,10 +22,11 @@ def white_cells(root: Path, part: Part, reply: Reply | None = None):
     split = "val" if part == "report" else "train"
     found = RECIPES.get("voc")(root / "voc_bccd", split=split, task="grounding", classes=["WBC"])
     photos = [each for each in found if isinstance(each, Sample) and each.answer is not None]
-    for number, photo in enumerate(photos):
-        own_part = "report" if part == "report" else "train" if number % 6 else "tune"
-        if own_part != part:
-            continue
+    if part == "tune":
+        photos = photos[::6]
+    elif part == "train":
+        del photos[::6]
+    for photo in photos:
         asked = replace(photo, question="the purple cell")
         for view in _mirror_images(asked) if part == "train" else [asked]:
             yield replace(view, completion=_reply(view, reply)) if reply else view
