@@ -74,7 +74,7 @@ def smallest_setup(folder, method):
     family = load_outline(config.model)
     if config.model.quantize and hasattr(family.architecture.text_config, "moe_intermediate_size"):
         return "No"
-    needed = estimate_memory(config, family, 1, 0, PROMPT_TOKENS, "builtin").peak / 2**30
+    needed = estimate_memory(config, family, 1, 0, PROMPT_TOKENS, "builtin", torch.bfloat16).peak / 2**30
     for card in CARDS:
         if needed < USABLE * card:
             return f"{card} GB ({needed:.0f})"
@@ -82,7 +82,7 @@ def smallest_setup(folder, method):
         return "No"
     for gpus in 2, 4, 8, 16, 32:
         config.rollout.vllm.tensor_parallel = min(gpus, 4)
-        estimate = estimate_memory(config, family, gpus, 3, PROMPT_TOKENS, "vllm")
+        estimate = estimate_memory(config, family, gpus, 3, PROMPT_TOKENS, "vllm", torch.bfloat16)
         share = config.rollout.vllm.share(colocated=True) * CARDS[-1]
         needed = max(estimate.peak / 2**30, (estimate.weights + estimate.optimizer) / 2**30 + share)
         if needed < USABLE * CARDS[-1] and estimate.rollout / 2**30 < share:

@@ -15,7 +15,7 @@ from mmrl import Sample, Task, register_recipe, register_task
 from mmrl.config.loading import load_config
 
 FAMILIES = ["qwen2.5-vl", "qwen2-vl", "qwen3-vl", "smolvlm", "smolvlm2"]
-FAMILIES += ["qwen3.5", "qwen3.5-moe", "qwen3-vl-moe", "internvl", "gemma3", "gemma4"]
+FAMILIES += ["qwen3.5", "qwen3.5-moe", "qwen3-vl-moe", "internvl", "gemma3", "gemma4", "gemma4-unified"]
 
 
 @register_recipe("colours")

@@ -109,7 +109,7 @@ def shifted(groups, gap):
 
 
 def micro_batches(groups, budget, skip_zero_advantage=False):
-    return pack(merge_copies(groups, skip_zero_advantage), budget)
+    return pack(merge_copies(groups, skip_zero_advantage), budget, lambda _: 0)
 
 
 def accumulate_gradient(policy, rollouts, config, external_sampler=False):
@@ -159,6 +159,11 @@ def stock_logprobs(model, policy, prompt, ids, temperature=1.0, shortest=0):
     inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
     for name in inputs.keys() & {"mm_token_type_ids", "token_type_ids"}:
         inputs[name] = torch.cat([inputs[name], torch.zeros_like(ids)], dim=1)
+    if model.config.model_type == "gemma4_unified":
+        # Its `forward` lets an image's tokens see each other in all layers, unlike its `generate` and unlike vLLM.
+        embedded = model.get_input_embeddings()(inputs["input_ids"])
+        shown = embedded, inputs["attention_mask"], None, None, inputs.get("mm_token_type_ids")
+        inputs["attention_mask"] = model.create_masks_for_generate(model.config, *shown)
     logits = model(**inputs, use_cache=False).logits[0, len(prompt) - 1 : -1] / temperature
     banned = torch.zeros_like(logits, dtype=torch.bool)
     banned[:, len(policy.family.tokenizer) :] = True

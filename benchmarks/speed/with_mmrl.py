@@ -62,7 +62,8 @@ class TimedRun:
         """Returns the medians of all steps but the first, with the memory that `mmrl check` would estimate."""
         result = summary([self._step() for _ in range(steps)])
         longest = max(len(prompt) for prompt, _ in self._groups)
-        estimate = estimate_memory(self.trainer.config, self._policy.family, 1, 0, longest, "builtin")
+        policy = self._policy
+        estimate = estimate_memory(self.trainer.config, policy.family, 1, 0, longest, "builtin", policy.dtype)
         return result | {
             "estimate": estimate.peak,
             "matrix rate": self._rates.flops,

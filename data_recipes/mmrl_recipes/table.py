@@ -129,7 +129,11 @@ def _dataset_rows(name: str, subset: str | None, split: str) -> Iterator[Row]:
     except ImportError:
         raise UserError("`dataset` needs the datasets package: pip install datasets") from None
     is_saved = Path(name, "state.json").is_file() or Path(name, "dataset_dict.json").is_file()
-    data = datasets.load_from_disk(name) if is_saved else load_dataset(name, subset, split=split)
+    try:
+        data = datasets.load_from_disk(name) if is_saved else load_dataset(name, subset, split=split)
+    except datasets.exceptions.DatasetsError as error:
+        reason = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise UserError(f"the datasets package cannot read {name} ({reason}); check its files") from None
     if isinstance(data, dict):
         if split not in data:
             raise UserError(f"{name} has no split {split!r}; choose from {', '.join(data)}")

@@ -34,6 +34,11 @@ class GraphRunner:
         """Returns the result of `step()`, which lasts until the next call. It is replayed if it has been prepared."""
         return self._replays.get(key, step)()
 
+    def turn_off(self, reason: str) -> None:
+        if self._is_on:
+            self._is_on = False
+            self._on_failure(f"CUDA graphs are not used: {reason}")
+
     def forget(self) -> None:
         """Drops the recordings, because tensors that they read have moved."""
         self._replays.clear()
@@ -48,8 +53,7 @@ class GraphRunner:
                 self._replays[key] = self._record(step)
             self.recordings += 1
         except RuntimeError as error:
-            self._is_on = False
-            self._on_failure(f"CUDA graphs are not used: recording failed with {str(error).splitlines()[0]}")
+            self.turn_off(f"recording failed with {str(error).splitlines()[0]}")
 
     def _record(self, step: Step) -> Step:
         # By hand, since `torch.cuda.graph` empties the allocator's cache, which the training pass must then refill.

@@ -10,6 +10,13 @@ def _has_wide_output(operand: Tensor) -> bool:
     return operand.is_cuda and operand.dtype in (torch.float16, torch.bfloat16)
 
 
+def grouped_mm_waits(device: torch.device, dtype: torch.dtype) -> bool:
+    """Tells whether torch's `grouped_mm` loops over the groups on the host, for lack of a kernel on this GPU."""
+    if device.type != "cuda":
+        return False
+    return dtype != torch.bfloat16 or torch.cuda.get_device_capability(device)[0] not in (9, 10)
+
+
 def widen(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 

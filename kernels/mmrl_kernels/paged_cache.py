@@ -1,5 +1,6 @@
 """The sampler's KV cache: pages of a few tokens, which sequences take and give back."""
 
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -7,12 +8,15 @@ import torch
 from torch import Tensor
 
 from mmrl_kernels.recurrence import DeltaShape
-from mmrl_kernels.state_cache import EMPTY_SLOT, StateCache
+from mmrl_kernels.state_cache import EMPTY_SLOT, GROWTH, StateCache
 from mmrl_kernels.transfer import upload
 
 PAGE_SIZE = 32  # tokens
 SCRATCH_PAGE = 0  # takes the writes of the rows that only pad a batch
-_GROWTH = 1.25
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_SIZE)
 
 
 @dataclass(frozen=True)
@@ -77,6 +81,7 @@ class PagedCache:
         self.states = StateCache(recurrence or {}, device, dtype)
         self._page_count = 0
         self._most_pages = 0
+        self._page_limit = sys.maxsize  # with the scratch page
         self._free: list[int] = []
 
     @property
@@ -87,10 +92,34 @@ class PagedCache:
     def pages_in_use(self) -> int:
         return max(0, self._page_count - 1) - len(self._free)
 
+    @property
+    def page_bytes(self) -> int:
+        values = sum(2 * shape.key_heads * shape.head_size for shape in self.shapes.values())
+        return PAGE_SIZE * values * self.dtype.itemsize
+
+    @property
+    def most_tokens(self) -> int:
+        return max(0, self._page_limit - 1) * PAGE_SIZE
+
+    def start(self, budget: float, sequences: int) -> None:
+        """Takes every page and state back, and from now on stays within `budget` bytes.
+
+        The states of so many sequences are set aside first, but take no more than half.
+        """
+        self.free_all()
+        state_bytes = self.states.limit_to(budget / 2, sequences)
+        self._page_limit = int((budget - state_bytes) // self.page_bytes)
+        if self._page_count > self._page_limit:
+            self.release_memory()
+
+    def can_hold(self, pages: int, sequences: int) -> bool:
+        """Tells whether so many pages, and the states of so many sequences, lie within the budget."""
+        return pages * PAGE_SIZE <= self.most_tokens and self.states.can_hold(sequences)
+
     def reserve(self, sequences: Sequence[CachedSequence], more_tokens: Sequence[int]) -> None:
         """Gives each sequence the pages for so many more tokens."""
         missing = [
-            max(0, -(-(sequence.length + tokens) // PAGE_SIZE) - len(sequence.pages))
+            max(0, pages_for(sequence.length + tokens) - len(sequence.pages))
             for sequence, tokens in zip(sequences, more_tokens, strict=True)
         ]
         if sum(missing) > len(self._free):
@@ -129,7 +158,8 @@ class PagedCache:
             layer.index_copy_(0, targets, layer.index_select(0, sources))
 
     def _grow(self, needed: int) -> None:
-        page_count = max(needed, int(_GROWTH * self._page_count), self._most_pages)
+        assert needed <= self._page_limit, "the caller must ask `can_hold` first"
+        page_count = min(max(needed, int(GROWTH * self._page_count), self._most_pages), self._page_limit)
         slots_in_use = self._page_count * PAGE_SIZE
         try:
             # One layer at a time, so that the old and the new cache never both exist in full.

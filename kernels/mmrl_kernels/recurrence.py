@@ -7,6 +7,7 @@ The delta rule is that of Gated Delta Networks (Yang, Kautz and Hatamizadeh, 202
 each token does `S *= exp(log_decay)`, then `S += strength * outer(key, value - key @ S)`, and outputs `query @ S`.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -48,6 +49,10 @@ class DeltaShape:
     def matrices(self) -> tuple[int, int, int]:
         """Returns the shape of the delta rule's state, which is kept in fp32."""
         return self.value_heads, self.key_size, self.value_size
+
+    def state_bytes(self, dtype_bytes: int) -> int:
+        """Returns the size of one sequence's two states."""
+        return math.prod(self.matrices) * max(dtype_bytes, 4) + math.prod(self.recent_inputs) * dtype_bytes
 
 
 class DeltaInputs(NamedTuple):

@@ -1,5 +1,6 @@
 """The sampler's cache for gated-delta layers: one state of a fixed size for each sequence, shared until they differ."""
 
+import sys
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Protocol
@@ -13,7 +14,7 @@ from mmrl_kernels.recurrence import DeltaInputs, DeltaShape, unit_heads
 from mmrl_kernels.transfer import upload
 
 EMPTY_SLOT = 0  # holds the zeros that a sequence starts from, and is never written
-_GROWTH = 1.25
+GROWTH = 1.25  # a full cache grows by at least this factor
 
 
 class HasState(Protocol):
@@ -39,6 +40,8 @@ class StateCache:
         self._holders = Counter[int]()  # the number of sequences, for each slot in use
         self._slot_count = 0
         self._most_slots = 0
+        self._slot_limit = sys.maxsize  # with the empty slot
+        self._slot_bytes = sum(shape.state_bytes(dtype.itemsize) for shape in shapes.values())
         self._free: list[int] = []
 
     @property
@@ -48,6 +51,18 @@ class StateCache:
     @property
     def slots_in_use(self) -> int:
         return len(self._holders)
+
+    def limit_to(self, budget: float, sequences: int) -> int:
+        """Allows states for so many sequences, as far as `budget` bytes reach, and returns the bytes that they take."""
+        if not self.shapes:
+            return 0
+        self._slot_limit = 1 + max(1, min(sequences, int(budget // self._slot_bytes) - 1))
+        if self._slot_count > self._slot_limit:
+            self.release_memory()
+        return self._slot_limit * self._slot_bytes
+
+    def can_hold(self, sequences: int) -> bool:
+        return sequences < self._slot_limit
 
     def hand_over(self, source: HasState, sequences: Sequence[HasState]) -> None:
         """Passes a prompt's state on to the sequences that continue it. Nothing is copied yet."""
@@ -102,8 +117,9 @@ class StateCache:
                 self._free.append(sequence.state)
         sequence.state = slot
 
-    def _grow(self, needed: int) -> None:
-        count = max(needed, int(_GROWTH * self._slot_count), self._most_slots)
+    def _grow(self, wanted: int) -> None:
+        assert self._slot_count < self._slot_limit, "the caller must ask `can_hold` first"
+        count = min(max(wanted, int(GROWTH * self._slot_count), self._most_slots), self._slot_limit)
         try:
             # One layer at a time, so that the old and the new cache never both exist in full.
             for by_layer in self.recent, self.matrices:

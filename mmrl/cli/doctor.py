@@ -67,8 +67,8 @@ def _describe_rollout(device: torch.device) -> str:
     if device.type != "cuda":
         return "built-in, because vLLM is chosen only on a CUDA device"
     if not is_installed("vllm"):
-        return f"built-in, because vLLM is not installed: {install_command('vllm')}"
-    return "vLLM"
+        return f"built-in; for Gemma and mixtures of experts, vLLM should be faster: {install_command('vllm')}"
+    return "built-in, and vLLM for Gemma and mixtures of experts"
 
 
 def _describe_processes() -> str:

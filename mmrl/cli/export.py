@@ -20,7 +20,9 @@ from mmrl.core.errors import UserError
 from mmrl.models.adapters import merged
 from mmrl.models.family import Family
 from mmrl.models.loading import load_adapter, load_base, load_family, load_weights
+from mmrl.models.published import save_as_published
 from mmrl.models.quantize import MERGED_FROM_4_BITS, unpack_layers
+from mmrl.models.rounding import rounded
 from mmrl.models.trainable import choose_trainable
 from mmrl.reporting.card_usage import usage_section
 from mmrl.reporting.model_card import MARK, model_card
@@ -51,17 +53,21 @@ def export_run(run: Path, output: Path, step: str, as_adapter: bool, dtype: str 
     trained_dtype = torch.float32 if peft_model else torch_dtype  # LoRA's weights keep their full precision
     for name, weight in model.named_parameters():
         if weight.requires_grad:
-            weight.data = trained_weights[name].to(trained_dtype)
+            # A bfloat16 run has computed with its masters rounded to the nearest, so that is the trained model.
+            master = trained_weights[name].to(torch.float32 if peft_model else getattr(torch, checkpoint.state.dtype))
+            weight.data = rounded(master, trained_dtype, name)
 
-    if config.model.quantize:
+    model.generation_config.eos_token_id = family.end_ids(model)
+    if family.is_in_4_bits:
         setattr(model.config, MERGED_FROM_4_BITS, True)
     with _writing_folder(output) as folder:
         if as_adapter:
             _save_adapter(peft_model, family, torch_dtype, folder)
+            model.generation_config.save_pretrained(folder)
         elif peft_model:
-            merged(peft_model).save_pretrained(folder)
+            save_as_published(merged(peft_model), family, {}, folder)
         else:
-            model.save_pretrained(folder)
+            save_as_published(model, family, trained_weights, folder)
         family.limited_processor().save_pretrained(folder)
         card = model_card(checkpoint.state, config, family, read_metrics(run, checkpoint.step), as_adapter)
         usage_lines = _save_usage(checkpoint, family, folder, output.absolute().name)

@@ -3,6 +3,8 @@
 import re
 from pathlib import Path
 
+import torch
+
 from mmrl.config.loading import load_config
 from mmrl.config.schema import Config
 from mmrl.config.stages import stages_of
@@ -12,7 +14,7 @@ from mmrl.inference.backends import pick_backend
 from mmrl.learner.memory_estimate import estimate_memory
 from mmrl.learner.zero_settings import deepspeed_settings, zero_stage
 from mmrl.models.family import Family
-from mmrl.models.loading import load_outline
+from mmrl.models.loading import load_outline, pick_device, pick_dtype
 from mmrl.models.sharing_family import SharingFamily
 
 _PIXELS_PER_TOKEN = 28 * 28  # Qwen2.5-VL's, which is the fewest among the families
@@ -48,27 +50,38 @@ def plan(config: Config, gpus: int) -> None:
 
 def print_estimate(config: Config, family: Family, gpus: int, prompt_tokens: int) -> None:
     zero = zero_stage(config, gpus, isinstance(family, SharingFamily))
+    dtype = _dtype_on_the_card(config.model.dtype)
     if zero:
-        deepspeed_settings(config, zero, config.model.dtype != "float32")  # refuses a faulty DeepSpeed file
+        deepspeed_settings(config, zero, dtype == torch.bfloat16)  # refuses a faulty DeepSpeed file
     backend = pick_backend(config, family, on_a_gpu=True)
-    uses_few_bits = config.model.quantize or config.train.optimizer == "adamw_8bit"
+    uses_few_bits = config.model.quantize or family.is_stored_in_4_bits or config.train.optimizer == "adamw_8bit"
     for package, is_needed in {"deepspeed": zero, "vllm": backend == "vllm", "bitsandbytes": uses_few_bits}.items():
         if is_needed and not is_installed(package):
             _say(f"warning: training needs {package}, which is not installed here: {install_command(package)}")
-    estimate = estimate_memory(config, family, gpus, zero, prompt_tokens, backend)
+    estimate = estimate_memory(config, family, gpus, zero, prompt_tokens, backend, dtype)
     setup = f"each of {gpus} GPUs" if gpus > 1 else "one GPU"
     if zero:
         setup += f" under ZeRO-{zero}"
-    _say(f"A rough estimate of the memory on {setup}: {_gib(estimate.peak)} GiB")
+    _say(f"A rough estimate of the memory on {setup}: {_gib(estimate.peak)} GiB in {str(dtype).removeprefix('torch.')}")
     _say(
         f"  weights {_gib(estimate.weights)}, optimiser {_gib(estimate.optimizer)}, and the larger of training "
         f"{_gib(estimate.training_pass)} and rollout {_gib(estimate.rollout)}"
     )
+    if _gib(estimate.least) != _gib(estimate.peak):
+        _say(f"  with less, down to {_gib(estimate.least)} GiB, the rollout decodes fewer groups at a time")
     if backend == "vllm":
         share = config.rollout.vllm.share(colocated=True)
         beside_vllm = (estimate.weights + estimate.optimizer) / (1 - share)
         needed = max(estimate.peak, beside_vllm, estimate.rollout / share)
         _say(f"  with rollout.vllm.gpu_memory={share:g} for vLLM and its cache, a card needs over {_gib(needed)} GiB")
+
+
+def _dtype_on_the_card(setting: str) -> torch.dtype:
+    """Without a GPU at hand, the run is taken to be planned for one that has bfloat16."""
+    device = pick_device()
+    if setting == "auto" and device.type != "cuda":
+        return torch.bfloat16
+    return pick_dtype(setting, device)
 
 
 def _gib(size: float) -> str:

@@ -70,7 +70,7 @@ class RolloutConfig(ConfigSection):
     """Says how completions are sampled."""
 
     backend: Literal["auto", "builtin", "vllm", "server"] = "auto"
-    """Picks what samples the completions. `auto` is vLLM if it is installed and there is a GPU, else `builtin`."""
+    """Picks what samples the completions. `auto` takes [the faster one](gpus.md#vllm), which is mostly `builtin`."""
     group_size: int = 8
     """This many completions are sampled for each prompt. The preset `explore` raises this for short answers."""
     max_new_tokens: PositiveInt = 256
@@ -88,7 +88,7 @@ class RolloutConfig(ConfigSection):
     temperature: float = 1.0
     """Sets the sampling temperature. There is no top-p or top-k, so the sampled distribution is the trained one."""
     batch_size: PositiveInt = 256
-    """The built-in sampler decodes this many completions together. Further groups join, whole, as these finish."""
+    """The built-in sampler, and any in an evaluation, decodes this many completions together if memory allows."""
     importance_cap: float | None = Field(default=2.0, ge=1)
     """A token's loss is weighted by the trainer's probability over vLLM's, up to this cap. `null` turns that off."""
     max_logprob_gap: PositiveFloat = 0.5

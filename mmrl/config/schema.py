@@ -63,7 +63,7 @@ class TrainConfig(ConfigSection):
     best_metric: str = Field(default="eval/accuracy", min_length=1)
     """Names the logged metric that ranks checkpoints for `keep_best`. Put `-` in front if less is better."""
     micro_batch_tokens: PositiveInt = 4096
-    """One forward and backward pass takes this many tokens. Lower it to save memory; the gradient stays the same."""
+    """A training pass takes the memory of this many tokens. Lower it to save memory; the gradient stays the same."""
     gradient_checkpointing: bool = False
     """Recomputes activations in the backward pass, to save memory."""
     feature_cache_mb: NonNegativeInt = 1024

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 _FROM_A_PLUGIN = "mmrl_from_a_plugin"
-_PIP_REQUIREMENTS = {"vllm": "'vllm>=0.32,<0.36'", "bitsandbytes": "'bitsandbytes>=0.51'"}
+_PIP_REQUIREMENTS = {"vllm": "'vllm>=0.32,<0.37'", "bitsandbytes": "'bitsandbytes>=0.51'"}
 
 
 class UserError(ValueError):

@@ -129,6 +129,17 @@ def _token_input(segment: Segment, name: str, earlier: Tensor) -> Tensor:
     return earlier[:, -1:].repeat_interleave(len(segment), dim=1)  # a mask
 
 
+def positions_after(prompt: Segment, segments: Sequence[Segment]) -> Tensor:
+    """Returns `[axes, tokens]` for segments that follow a prompt. Each starts where the one before it ends."""
+    axes = len(prompt.positions)
+    start = prompt.next_position
+    parts = []
+    for segment in segments:
+        parts.append(start + segment.positions.expand(axes, -1))
+        start += segment.next_position
+    return torch.cat(parts, dim=1)
+
+
 def with_distinct_media(segments: Sequence[Segment]) -> list[Segment]:
     """Returns one segment for each Media object among theirs. A group's equal crops are one object."""
     return list({segment.media: segment for segment in segments if segment.media}.values())

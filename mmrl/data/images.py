@@ -2,6 +2,7 @@
 
 import io
 import threading
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from PIL import Image
 from mmrl.core.errors import UserError, shortened
 from mmrl.core.images import UNREADABLE, ImageSource, is_upright, load_image
 
-__all__ = ["LazyImage", "load_image", "open_image"]
+__all__ = ["LazyImage", "load_image", "open_image", "size_in_bytes"]
 
 
 def open_image(source: Path | bytes) -> Image.Image:
@@ -22,6 +23,11 @@ def open_image(source: Path | bytes) -> Image.Image:
         if image.mode == "RGB" and is_upright(image):
             return image
     return load_image(source)
+
+
+def size_in_bytes(pictures: Iterable[Image.Image]) -> int:
+    # Pillow keeps an RGB pixel in four bytes.
+    return sum(4 * picture.width * picture.height for picture in pictures)
 
 
 class LazyImage(Image.Image):

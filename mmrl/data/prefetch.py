@@ -16,7 +16,7 @@ from mmrl.core.frame import Frame
 from mmrl.core.task import makes_problems
 from mmrl.core.video import Clip, ResizedMedia
 from mmrl.data.clips import read_clip
-from mmrl.data.images import LazyImage, load_image
+from mmrl.data.images import LazyImage, load_image, size_in_bytes
 from mmrl.data.routing import Problem
 from mmrl.data.source import Source
 
@@ -47,14 +47,14 @@ def decode(problem: Problem, config: Config, resizer: Resizer) -> Decoded:
     with located(sample.origin):
         images = [load_image(source) for source in sample.images]
         if makes_problems(problem.task):
-            return Decoded(_with_images(problem, images), frames=[], resized=None, size=_size_in_bytes(images))
+            return Decoded(_with_images(problem, images), frames=[], resized=None, size=size_in_bytes(images))
         clips = [read_clip(video, config) for video in sample.videos]
         frames = resizer.frames(images, clips)
         resized = resizer.resize(images, clips)
     # Few tasks read the pixels, and a step's photos at full size would take gigabytes.
     lazy = [LazyImage(source, image.size, image.info) for source, image in zip(sample.images, images, strict=True)]
     embedded = [source for source in sample.images if isinstance(source, Image.Image)]
-    size = _size_in_bytes([*resized.pictures, *embedded])
+    size = size_in_bytes([*resized.pictures, *embedded])
     return Decoded(_with_images(problem, lazy), frames, resized, size)
 
 
@@ -68,11 +68,6 @@ def worker_count(config: Config) -> int:
 
 def _with_images(problem: Problem, images: Sequence[Image.Image]) -> Problem:
     return replace(problem, sample=replace(problem.sample, images=images))
-
-
-def _size_in_bytes(pictures: Iterable[Image.Image]) -> int:
-    # Pillow keeps an RGB pixel in four bytes.
-    return sum(4 * picture.width * picture.height for picture in pictures)
 
 
 class Prefetcher:

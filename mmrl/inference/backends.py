@@ -9,26 +9,37 @@ from mmrl.inference.native.sampler import NativeSampler
 from mmrl.inference.sampling import Sampler
 from mmrl.inference.vllm.colocated import ColocatedSampler
 from mmrl.models.family import Family
+from mmrl.models.flops import expert_width
 from mmrl.models.policy import Policy
 from mmrl.models.sharing_family import SharingFamily
 
 
 def pick_backend(config: Config, family: Family, on_a_gpu: bool) -> str:
-    """Resolves `auto`, which is vLLM wherever that is installed, has a GPU, and can be sent the model's weights."""
+    """Resolves `auto` to the sampler that should be the faster one, among those that can run this model here."""
     if config.rollout.backend != "auto":
         return config.rollout.backend
-    if not on_a_gpu or not is_installed("vllm"):
+    if not on_a_gpu or not is_installed("vllm") or _builtin_is_faster(config, family):
         return "builtin"
     try:
         if not isinstance(family, SharingFamily):
             raise UserError("mmrl does not know the layout in which vLLM wants this model's weights")
-        if config.model.quantize:
+        if family.is_in_4_bits:
             raise UserError("vLLM would hold a 16-bit copy of the 4-bit model")
         family.check_for_vllm()
     except UserError as error:
         notice(f"Using the built-in rollout, because {error}")
         return "builtin"
     return "vllm"
+
+
+def _builtin_is_faster(config: Config, family: Family) -> bool:
+    """A dense model decodes in CUDA graphs on both, and vLLM adds a sleep, a reload and a second encoder pass.
+
+    vLLM has fused kernels for experts and for sliding windows, and only it can split a model over GPUs.
+    """
+    if not isinstance(family, SharingFamily) or config.rollout.vllm.tensor_parallel > 1:
+        return False
+    return not expert_width(family.architecture.get_text_config()) and not family.shapes.has_unlike_layers
 
 
 def make_sampler(backend: str, policy: Policy, config: Config, cluster: Cluster) -> Sampler:

@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from mmrl.core.seeds import derive_seed
 from mmrl.core.segment import EncodedPrompt, Segment
+from mmrl.distributed.cluster import Cluster
 
 Turns = list[list[Segment]]  # for each prompt, the model's turn in each completion of its group
 OnGroup = Callable[[int, list[Segment]], None]  # gets a prompt's number and its turns, as soon as the last has ended
@@ -71,6 +73,32 @@ class Sampling:
         return torch.rand((self.max_new_tokens, completions), generator=generator, dtype=torch.float64)
 
 
+class Stream(ABC):
+    """A rollout that takes more prompts while it runs, and hands each turn to its environment.
+
+    Prompts are numbered in the order in which they are added. Each needs its seed in the rollout's `Sampling` by then.
+    """
+
+    team = Cluster()  # the ranks that must call `advance` equally often
+
+    @property
+    @abstractmethod
+    def is_busy(self) -> bool:
+        """Tells whether any episode of this rank's has yet to end."""
+
+    @property
+    @abstractmethod
+    def has_room(self) -> bool:
+        """Tells whether more prompts are needed to fill the batch."""
+
+    @abstractmethod
+    def add(self, prompts: Sequence[EncodedPrompt]) -> None: ...
+
+    @abstractmethod
+    def advance(self) -> None:
+        """Samples a few tokens, and exchanges turns with the environment."""
+
+
 class Sampler(ABC):
     """Samples from the policy's current weights. All ranks make every call together, also those with no prompts."""
 
@@ -82,8 +110,15 @@ class Sampler(ABC):
         """Samples `sampling.group_size` turns after each prompt."""
 
     @abstractmethod
+    def stream(self, sampling: Sampling, environment: Environment) -> AbstractContextManager[Stream]:
+        """Opens a rollout, during which the weights must not change."""
+
     def play(self, prompts: Sequence[EncodedPrompt], sampling: Sampling, environment: Environment) -> None:
         """Works like `generate`, but hands each turn to the environment, and goes on until that ends the episode."""
+        with self.stream(sampling, environment) as stream:
+            stream.add(prompts)
+            while any(stream.team.all_gather(stream.is_busy)):
+                stream.advance()
 
     def start(self, prompts: Sequence[EncodedPrompt], sampling: Sampling) -> Callable[[], Turns]:
         """Starts `generate` with the weights as they are now, and returns a function that waits for its result."""

@@ -16,9 +16,10 @@ from mmrl.distributed.balance import balanced
 from mmrl.distributed.cluster import Cluster
 from mmrl.learner.lockstep import padded
 from mmrl.learner.objective import EntropyFilter, Objective
-from mmrl.learner.packing import PackedGroup, merge_copies, pack, token_count
+from mmrl.learner.packing import PackedGroup, cost, merge_copies, pack, token_count
 from mmrl.learner.passes import MicroBatch, forward_only, run_micro_batches
 from mmrl.learner.train_batch import TrainBatch
+from mmrl.models.activations import Activations
 from mmrl.models.policy import Policy
 
 _Result = TypeVar("_Result")
@@ -43,6 +44,8 @@ class GradientPass:
         self._external_sampler = external_sampler
         self._objective = Objective(policy, config, cluster, external_sampler)
         self._budget = config.train.micro_batch_tokens  # halved whenever memory runs out
+        activations = Activations.of(policy.family, policy.dtype.itemsize, config.train.gradient_checkpointing)
+        self._copy_cost = activations.copy_cost if policy.shares_prompts else lambda _: 0.0
 
     def pack(self, groups: Sequence[RolloutGroup]) -> TrainBatch:
         """Merges equal trajectories, moves groups between ranks to even out their tokens, and makes micro-batches."""
@@ -54,7 +57,9 @@ class GradientPass:
                 unshared_tokens += len(group.prompt.segment) + sum(map(len, trajectory.segments)) - 1
         counts = self._cluster.all_gather((trained_tokens, sum(len(group.trajectories) for group in groups)))
         packed = merge_copies(groups, skip_zero_advantage=not self._config.algorithm.needs_every_token)
-        packed = balanced(self._cluster, packed, lambda group: token_count(pack([group], self._budget)))
+        packed = balanced(
+            self._cluster, packed, lambda group: token_count(pack([group], self._budget, self._copy_cost))
+        )
         train_batch = TrainBatch(
             groups=packed or self._probe(groups),
             trained_tokens=max(1, sum(tokens for tokens, _ in counts)),
@@ -119,7 +124,7 @@ class GradientPass:
             except torch.OutOfMemoryError:
                 if not self._can_shrink(train_batch):
                     raise
-            largest = max(token_count([groups]) for groups in train_batch.micro_batches)
+            largest = max(int(cost(groups, self._copy_cost)) for groups in train_batch.micro_batches)
             self._budget = max(1, min(self._budget, largest) // 2)
             notice(f"Out of memory; going on with train.micro_batch_tokens={self._budget}.", from_any_rank=True)
             self._make_micro_batches(train_batch)
@@ -128,10 +133,10 @@ class GradientPass:
     def _can_shrink(self, train_batch: TrainBatch) -> bool:
         if self._policy.sharding.lockstep:  # the other ranks are waiting inside this pass
             return False
-        return len(pack(train_batch.groups, budget=1)) > len(train_batch.micro_batches)
+        return len(pack(train_batch.groups, 1, self._copy_cost)) > len(train_batch.micro_batches)
 
     def _make_micro_batches(self, train_batch: TrainBatch) -> None:
-        train_batch.micro_batches = pack(train_batch.groups, self._budget)
+        train_batch.micro_batches = pack(train_batch.groups, self._budget, self._copy_cost)
         if self._policy.sharding.lockstep:
             train_batch.micro_batches = padded(train_batch.micro_batches, self._policy, self._cluster)
 

@@ -128,7 +128,7 @@ class Learner:
         policy = actor.policy
         ranks = actor.cluster.size
         parts = [str(policy.dtype).removeprefix("torch.")]
-        if actor.config.model.quantize:
+        if policy.family.is_in_4_bits:
             parts.append("4-bit language model")
         if policy.shares_prompts:
             kernels = policy.kernels

@@ -2,16 +2,18 @@
 
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain
 
-import torch
 from torch import Tensor
 
-from mmrl.core.segment import EncodedPrompt, Segment
+from mmrl.core.segment import EncodedPrompt, Segment, positions_after
 from mmrl.core.trajectory import Origin, RolloutGroup
+
+# Takes a prompt's length, and returns how much of the budget one completion's copy of its keys and values takes.
+CopyCost = Callable[[int], float]
 
 
 @dataclass(eq=False)
@@ -30,7 +32,7 @@ class PackedTrajectory:
     def loss_mask(self) -> tuple[bool, ...]:
         return tuple(chain.from_iterable(segment.loss_mask for segment in self.segments))
 
-    @property
+    @cached_property
     def input_ids(self) -> tuple[int, ...]:
         """Returns the tokens that the model reads. The last token predicts nothing, so it is not among them."""
         return self.ids[:-1]
@@ -41,14 +43,8 @@ class PackedTrajectory:
         return sum(self.loss_mask) * len(self.copies)
 
     def input_positions(self, prompt: Segment) -> Tensor:
-        """Returns `[axes, tokens]` for `input_ids`. Each segment starts where the one before it ends."""
-        axes = len(prompt.positions)
-        start = prompt.next_position
-        parts = []
-        for segment in self.segments:
-            parts.append(start + segment.positions.expand(axes, -1))
-            start += segment.next_position
-        return torch.cat(parts, dim=1)[:, :-1]
+        """Returns `[axes, tokens]` for `input_ids`."""
+        return positions_after(prompt, self.segments)[:, :-1]
 
 
 @dataclass
@@ -90,22 +86,31 @@ def merge_copies(groups: Sequence[RolloutGroup], skip_zero_advantage: bool) -> l
     return packed
 
 
-def pack(groups: Sequence[PackedGroup], budget: int) -> list[list[PackedGroup]]:
-    """Returns micro-batches of at most `budget` tokens. Nothing is cut, so a prompt with one trajectory may be more."""
+def pack(groups: Sequence[PackedGroup], budget: int, copy_cost: CopyCost) -> list[list[PackedGroup]]:
+    """Returns micro-batches that cost at most `budget`. Nothing is cut, so a prompt with one trajectory may be more."""
     micro_batches: list[list[PackedGroup]] = []
     for group in groups:
-        parts = _split(group, budget)
+        parts = _split(group, budget, copy_cost)
         if len(parts) > 1:
             # The parts stay in order and adjacent, so that the vision encoder's activations are soon released.
             micro_batches += [[part] for part in parts]
             continue
         for micro_batch in micro_batches:
-            if sum(map(len, micro_batch)) + len(group) <= budget:
+            if cost([*micro_batch, group], copy_cost) <= budget:
                 micro_batch.append(group)
                 break
         else:
             micro_batches.append([group])
     return micro_batches
+
+
+def cost(micro_batch: Sequence[PackedGroup], copy_cost: CopyCost) -> float:
+    """Counts the tokens that the model reads, and the memory of the prompts' copies as so many more."""
+    total = 0.0
+    for group in micro_batch:
+        copies = sum(bool(trajectory.input_ids) for trajectory in group.trajectories)
+        total += len(group) + copies * copy_cost(len(group.prompt))
+    return total
 
 
 def token_count(micro_batches: Sequence[Sequence[PackedGroup]]) -> int:
@@ -121,23 +126,26 @@ def _until_the_last_trained(segments: Sequence[Segment]) -> list[Segment]:
     return kept
 
 
-def _split(group: PackedGroup, budget: int) -> list[PackedGroup]:
+def _split(group: PackedGroup, budget: int, copy_cost: CopyCost) -> list[PackedGroup]:
     """Makes as few parts as the budget allows, and makes them even, since the largest decides the peak memory."""
-    fewest = len(_fill(group, budget))
+    fill = partial(_fill, group, copy_cost(len(group.prompt)))
+    fewest = len(fill(budget))
     if fewest == 1:
         return [group]
-    smallest_budget = bisect_left(range(budget), True, key=lambda tokens: len(_fill(group, tokens)) <= fewest)
-    parts = _fill(group, smallest_budget)
+    parts = fill(bisect_left(range(budget), True, key=lambda smaller: len(fill(smaller)) <= fewest))
     parts[-1].is_last_part = True
     return parts
 
 
-def _fill(group: PackedGroup, budget: int) -> list[PackedGroup]:
+def _fill(group: PackedGroup, cost_of_a_copy: float, budget: int) -> list[PackedGroup]:
     """Adds the trajectories to a part in their order, and starts another part when one is full."""
     parts: list[PackedGroup] = []
+    spent = 0.0
     for trajectory in group.trajectories:
-        tokens = len(trajectory.ids) - 1
-        if not parts or (tokens and len(parts[-1]) + tokens > budget):
+        added = len(trajectory.input_ids) + cost_of_a_copy if trajectory.input_ids else 0
+        if not parts or (added and spent + added > budget):
             parts.append(PackedGroup(group.prompt, is_last_part=False))
+            spent = len(group.prompt)
         parts[-1].trajectories.append(trajectory)
+        spent += added
     return parts

@@ -1,6 +1,7 @@
 """LoRA adapters outside training: found in a folder, and folded into a model's weights."""
 
 import json
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from transformers.utils import find_adapter_config_file
 
 from mmrl.models.quantize import is_quantized, unpacked
+from mmrl.models.rounding import rounded
 from mmrl.models.sharding import Sharding
 
 
@@ -24,15 +26,38 @@ def adapter_base(name: str) -> str | None:
     return str(base)
 
 
+@torch.no_grad()
 def merged(adapted: Any) -> Any:
     """Returns the plain model, with peft's adapters added to its weights."""
+    from peft.tuners.tuners_utils import BaseTunerLayer
+
     model = adapted.get_base_model()
     head = model.get_output_embeddings()
     if hasattr(head, "lora_A") and head.weight is model.get_input_embeddings().weight:
         # The adapter changes the LM head alone, so that cannot stay tied to the embeddings.
         head.base_layer.weight = nn.Parameter(head.weight.detach().clone())
         untie(model.config)
-    return adapted.merge_and_unload()
+    # peft knows every kind of adapter, but would round to the nearest. So it merges one layer at a time in float32.
+    for owner, layer in model.named_modules():
+        if isinstance(layer, BaseTunerLayer):
+            base = layer.get_base_layer()
+            dtypes = {name: weight.dtype for name, weight in base.named_parameters()}
+            base.float()
+            layer.merge()
+            for name, weight in base.named_parameters():
+                weight.data = rounded(weight.data, dtypes[name], f"{owner}.{name}")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*already merged", UserWarning)
+        return adapted.merge_and_unload()
+
+
+@torch.no_grad()
+def merged_weight(layer: Any, base: Tensor, name: str) -> Tensor:
+    """Returns what `merged` would make of one layer's weight, without changing the layer."""
+    down = layer.lora_A["default"].weight.float()
+    up = layer.lora_B["default"].weight.float()
+    exact = base.to(torch.float32, copy=True).addmm_(up, down, alpha=layer.scaling["default"])
+    return rounded(exact, base.dtype, name)
 
 
 def untie(architecture: Any) -> None:
@@ -52,9 +77,6 @@ def plain_weights(model: Any, sharding: Sharding) -> Iterator[tuple[str, Tensor]
         layer = model.get_submodule(owner)
         adapted = hasattr(layer, "lora_A") and kind == "weight"
         with sharding.gathered(list(layer.parameters()) if adapted else [weight]):
-            plain = unpacked(weight) if is_quantized(weight) else weight.detach().clone()
-            if adapted:
-                down = layer.lora_A["default"].weight.float()
-                up = layer.lora_B["default"].weight.float()
-                plain = plain.float().addmm_(up, down, alpha=layer.scaling["default"]).to(plain.dtype)
+            base = unpacked(weight) if is_quantized(weight) else weight.detach()
+            plain = merged_weight(layer, base, f"{owner}.{kind}") if adapted else base.clone()
         yield f"{owner}.{kind}", plain

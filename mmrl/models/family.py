@@ -24,6 +24,7 @@ from mmrl.core.sample import IMAGE_MARKER, VIDEO_MARKER, Message
 from mmrl.core.segment import EncodedPrompt, Media
 from mmrl.core.video import Clip, ResizedMedia
 from mmrl.models.layers.stack import LayerShapes
+from mmrl.models.quantize import take_quantization
 
 Size = tuple[int, int]  # width, height
 MARKERS = re.compile(f"({IMAGE_MARKER}|{VIDEO_MARKER})")
@@ -56,6 +57,7 @@ class Family:
         self.processor = processor
         self.limits = limits
         self.base_name = limits.name  # for an adapter, this becomes the name of the model that it adapts
+        self.is_stored_in_4_bits = take_quantization(architecture)
         self._has_warned_of_pixels = False
         if processor and limits.enable_thinking is not None:
             self._set_thinking_default(limits.enable_thinking)
@@ -90,6 +92,27 @@ class Family:
     def context_length(self) -> int:
         return getattr(self.architecture.get_text_config(), "max_position_embeddings", None) or 1 << 30
 
+    @property
+    def frame_pixels(self) -> int:
+        """Returns the most pixels of a video's frame."""
+        return self.limits.video.max_pixels
+
+    @property
+    def keeps_stored_4_bits(self) -> bool:
+        """Stored 4-bit weights are unpacked if they are to be trained, or to have an adapter merged into them."""
+        return self.is_stored_in_4_bits and bool(self.limits.lora) and self.base_name == self.limits.name
+
+    @property
+    def is_in_4_bits(self) -> bool:
+        """Tells whether the language model computes with 4-bit weights."""
+        return bool(self.limits.quantize) or self.keeps_stored_4_bits
+
+    def end_ids(self, model: Any) -> list[int]:
+        """Returns the ids that end a turn. Some checkpoints declare only the end of a document."""
+        declared = model.generation_config.eos_token_id
+        ids = set(declared) if isinstance(declared, list) else {declared}
+        return sorted((ids | {self.tokenizer.eos_token_id}) - {None})
+
     def language_model(self, model: Any) -> nn.Module:
         decoder: nn.Module = model.get_decoder()
         return decoder
@@ -122,8 +145,7 @@ class Family:
         if clips and getattr(self.processor, "video_processor", None) is None:
             raise UserError(f"{self.limits.name} cannot read video; give the row its frames as `images`")
         resized_clips = [
-            replace(clip, frames=[self.resized(frame, self.limits.video.max_pixels) for frame in clip.frames])
-            for clip in clips
+            replace(clip, frames=[self.resized(frame, self.frame_pixels) for frame in clip.frames]) for clip in clips
         ]
         resized_images = [self.resized(image, self.limits.max_pixels, self.limits.min_pixels) for image in images]
         return ResizedMedia(resized_images, resized_clips)
@@ -265,7 +287,7 @@ class Family:
     def check_for_vllm(self) -> None:
         """Raises UserError if vLLM cannot show the model what this config does."""
 
-    def weight_for_vllm(self, name: str, weight: Tensor) -> tuple[str, Tensor]:
+    def as_published(self, name: str, weight: Tensor) -> tuple[str, Tensor]:
         """Undoes what transformers has changed in a weight's name or layout, where vLLM expects that of the files."""
         return name, weight
 
@@ -297,7 +319,7 @@ class Family:
     def _warn_if_enlarged(self, resized: ResizedMedia, media: Media) -> None:
         """A processor may have a least size, or tiles of a fixed one, which then beat the config's limits."""
         frame_count = sum(len(clip.frames) for clip in resized.clips)
-        allowed = len(resized.images) * self.limits.max_pixels + frame_count * self.limits.video.max_pixels
+        allowed = len(resized.images) * self.limits.max_pixels + frame_count * self.frame_pixels
         read = self.pixels_read(media)
         if read > _ROUNDING * allowed and not self._has_warned_of_pixels:
             self._has_warned_of_pixels = True

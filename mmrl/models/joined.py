@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mmrl.models.quantize import is_quantized
+
 
 def qkv_layers(layer: Any) -> list[Any]:
     return [layer.self_attn.q_proj, layer.self_attn.k_proj, layer.self_attn.v_proj]
@@ -21,8 +23,8 @@ def has_plain_matrices(decoder: Any) -> bool:
     for layer in decoder.layers:
         if not (hasattr(layer, "self_attn") and hasattr(layer.mlp, "gate_proj")):
             return False
-        linears += [*qkv_layers(layer), *gate_up_layers(layer)]
-    return all(linear.weight.is_floating_point() for linear in linears)
+        linears += [*qkv_layers(layer), layer.self_attn.o_proj, *gate_up_layers(layer), layer.mlp.down_proj]
+    return not any(is_quantized(linear.weight) for linear in linears)
 
 
 @torch.no_grad()

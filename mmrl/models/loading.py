@@ -10,22 +10,26 @@ from typing import Any
 
 import torch
 import transformers
-from huggingface_hub.errors import StrictDataclassError
+from huggingface_hub.errors import GatedRepoError, StrictDataclassError
 
 from mmrl.config.model import ModelConfig
 from mmrl.core.console import notice
-from mmrl.core.errors import UserError, located, suggestion
+from mmrl.core.errors import UserError, located, require, suggestion
 from mmrl.core.registry import FAMILIES
 from mmrl.models.adapters import adapter_base, merged
 from mmrl.models.families.built_in import BUILT_IN
 from mmrl.models.family import Family
-from mmrl.models.quantize import MERGED_FROM_4_BITS, quantize
+from mmrl.models.quantize import MERGED_FROM_4_BITS, adopt_stored_layers, quantize
 from mmrl.models.shares import Shares
 from mmrl.models.sharing_family import SharingFamily
 
 _TINY = "tiny:"
 for _family in BUILT_IN:
     FAMILIES.register(_family.name, _family)
+
+
+def is_tiny(name: str) -> bool:
+    return name.startswith(_TINY)
 
 
 def load_family(config: ModelConfig) -> Family:
@@ -47,13 +51,14 @@ def _load_family(config: ModelConfig, with_processor: bool) -> Family:
             family = _load_family(config.model_copy(update={"name": base}), with_processor)
         family.limits = config
         return family
-    if config.name.startswith(_TINY):
+    if is_tiny(config.name):
         if config.name not in _tiny_names():
             raise UserError(f"model.name: there is no {config.name}; {suggestion(config.name, _tiny_names())}")
         tiny_class: type[SharingFamily] = FAMILIES.get(config.name.removeprefix(_TINY))
         return tiny_class(*tiny_class.tiny(), config)
     processor = None
     with _naming_the_model(config):
+        _refuse_internvls_own_format(config.name)
         architecture = transformers.AutoConfig.from_pretrained(config.name, trust_remote_code=False)
         if (
             type(architecture) not in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
@@ -80,6 +85,15 @@ def _refuse_a_run(folder: Path) -> None:
     raise UserError(f"model.name: {folder} is not a model yet; run `{command} -o FOLDER`, and give that folder")
 
 
+def _refuse_internvls_own_format(name: str) -> None:
+    values, _ = transformers.PreTrainedConfig.get_config_dict(name)
+    if values.get("model_type") == "internvl_chat":
+        raise UserError(
+            f"model.name: {name} needs code from its repository, which mmrl never runs; name the same model in "
+            "transformers' format, which ends in -hf or -HF, as OpenGVLab/InternVL3-2B-hf does"
+        )
+
+
 def _family_class(architecture: Any) -> type[Family]:
     """Returns the registered family that can run this model, or else the base class. mmrl's own come last."""
     families: list[type[SharingFamily]] = [FAMILIES.get(name) for name in FAMILIES.names()]
@@ -99,17 +113,19 @@ def load_weights(family: Family, device: torch.device, dtype: torch.dtype, share
     With `shares`, the values go there instead, and only this rank's part of them.
     """
     is_adapter = family.base_name != family.limits.name
+    if family.is_stored_in_4_bits and not family.keeps_stored_4_bits:
+        notice(f"{family.base_name} is stored in 4 bits, and is unpacked. It stays so only under a new `model.lora`.")
     if shares and is_adapter:
         notice("Each rank loads the whole model once, to merge the adapter; a merged export would take less memory.")
     if family.limits.quantize:
         _check_for_rounding_twice(family, is_adapter)
     vocabulary = family.architecture.get_text_config().vocab_size
-    is_read_from_files = not is_adapter and not family.base_name.startswith(_TINY)
+    is_read_from_files = not (is_adapter or is_tiny(family.base_name) or family.is_stored_in_4_bits)
     with shares.while_loading(vocabulary) if shares and is_read_from_files else nullcontext():
         model = load_base(family, dtype)
     if is_adapter:
         model = merged(load_adapter(family, model))
-    if family.limits.quantize:
+    if family.limits.quantize and not family.keeps_stored_4_bits:
         quantize(family.language_model(model), device)
     return model.to(device).eval()
 
@@ -126,18 +142,24 @@ def _check_for_rounding_twice(family: Family, is_adapter: bool) -> None:
 
 def load_base(family: Family, dtype: torch.dtype) -> Any:
     auto = transformers.AutoModelForImageTextToText
-    if family.base_name.startswith(_TINY):
+    if is_tiny(family.base_name):
         assert isinstance(family, SharingFamily)
         with torch.random.fork_rng(devices=[]), torch.no_grad():
             torch.default_generator.manual_seed(0)  # the same weights in every run, like a checkpoint's
             model = auto.from_config(copy.deepcopy(family.architecture), dtype=dtype)
             family.initialise_tiny(model)
         return model
+    options = {}
+    if family.is_stored_in_4_bits:
+        require("bitsandbytes", family.base_name)
+        options["device_map"] = "cpu"  # or transformers would put it on a GPU
     with _naming_the_model(family.limits):
-        model, loading_info = auto.from_pretrained(family.base_name, dtype=dtype, output_loading_info=True)
+        model, loading_info = auto.from_pretrained(family.base_name, dtype=dtype, output_loading_info=True, **options)
         missing = sorted(loading_info["missing_keys"])
         if missing:
             raise ValueError(f"its files lack {len(missing)} tensors, such as {missing[0]}")
+    if family.is_stored_in_4_bits:
+        adopt_stored_layers(model, family.language_model(model) if family.keeps_stored_4_bits else None, dtype)
     return model
 
 
@@ -173,9 +195,13 @@ def _naming_the_model(config: ModelConfig) -> Iterator[None]:
     previous = bars.set_tqdm_hook(lambda make, args, options: make(*args, **options | {"disable": True}))
     try:
         yield
+    except UserError:
+        raise
     except (OSError, ValueError, StrictDataclassError) as error:
         reason = str(error).strip().splitlines()[0]
         advice = f"Give a hub name, a folder, or one of {', '.join(_tiny_names())}."
+        if isinstance(error, GatedRepoError) or isinstance(error.__cause__, GatedRepoError):
+            advice = "Accept its licence on its page of the hub, and then log in with `hf auth login` or set HF_TOKEN."
         raise UserError(f"model.name: cannot load {config.name}: {reason}\n{advice}") from error
     finally:
         bars.set_tqdm_hook(previous)

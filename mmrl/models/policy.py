@@ -14,7 +14,7 @@ from mmrl.config.schema import Config
 from mmrl.config.stages import stages_of
 from mmrl.core.console import notice
 from mmrl.core.segment import Media, Segment, with_distinct_media
-from mmrl.models.adapters import plain_weights
+from mmrl.models.adapters import merged_weight, plain_weights
 from mmrl.models.family import Family
 from mmrl.models.joined import has_plain_matrices, join_weights
 from mmrl.models.layers.llama import LlamaLayers
@@ -28,7 +28,6 @@ from mmrl.models.trainable import choose_trainable, enable_checkpointing, routed
 from mmrl_kernels.selection import Kernels, ModelShape, select_kernels
 from mmrl_kernels.softmax import BANNED, BANNED_EARLY, CappedSoftmax, Softmax
 from mmrl_kernels.transfer import upload
-from mmrl_kernels.varlen import WIDEST_FLASH_HEAD
 
 _ENCODER_BATCH_PIXELS = 1 << 25  # values in one pass of the vision encoder: about 7,000 of Qwen2.5-VL's image tokens
 
@@ -83,7 +82,7 @@ class Policy:
             self.average = self._frozen_copy()
         if config.train.gradient_checkpointing:
             enable_checkpointing(self.model)
-        self.end_ids = self._end_ids()
+        self.end_ids = family.end_ids(self.model)
         self.bans = self._bans()
         if self.average:
             self.average.bans = self.bans
@@ -121,7 +120,8 @@ class Policy:
     def weights_for_vllm(self) -> Iterator[tuple[str, Tensor]]:
         """Yields every weight, with its adapter added. All ranks must iterate together."""
         for name, weight in plain_weights(self.model, self.sharding):
-            yield self.family.weight_for_vllm(name, weight)
+            name, weight = self.family.as_published(name, weight)
+            yield name, weight.contiguous()
 
     @contextmanager
     def reference(self) -> Iterator["Policy"]:
@@ -211,8 +211,13 @@ class Policy:
     def head_weight(self) -> Tensor:
         """Returns the LM head's matrix, with its adapter if it has one."""
         head = self.model.get_output_embeddings()
-        adapted = hasattr(head, "lora_A") and not head.disable_adapters
-        weight: Tensor = head.weight + head.get_delta_weight("default") if adapted else head.weight
+        weight: Tensor = head.weight
+        if not hasattr(head, "lora_A") or head.disable_adapters:
+            return weight
+        weight = merged_weight(head, weight, "lm_head.weight")
+        if torch.is_grad_enabled():  # the gradient passes through the rounding unchanged
+            update = head.get_delta_weight("default")
+            weight = weight + (update - update.detach())
         return weight
 
     def text(self, ids: Sequence[int]) -> str:
@@ -244,15 +249,12 @@ class Policy:
         head_dims = [getattr(module, "head_dim", None) for module in self.model.modules()]
         sizes = {size for size in head_dims if isinstance(size, int)}
         shapes = self.family.shapes
-        attention = list(shapes.attention.values())
         shape = ModelShape(
             hidden_size=self.family.architecture.get_text_config().hidden_size,
-            attention=attention[0],
+            attention=next(iter(shapes.attention.values())),
             head_sizes=sorted(sizes),
             recurrence=next(iter(shapes.recurrence.values()), None),
-            has_unlike_layers=any(
-                other.window or other != attention[0] or other.head_size > WIDEST_FLASH_HEAD for other in attention
-            ),
+            has_unlike_layers=shapes.has_unlike_layers,
         )
         kernels = select_kernels(self.device, self.dtype, shape)
         for reason in kernels.fallbacks:
@@ -264,6 +266,9 @@ class Policy:
         speed_up_linear_layers(self.model, self.device)
         family.install_encoder_shortcuts(self.model, self.kernels)
         family.layers.install_shortcuts(decoder, self.kernels.elementwise)
+        if routed_experts(decoder):
+            # For few tokens transformers would pick `batched_mm`, which copies an expert's matrices for each of them.
+            self.model.set_experts_implementation("grouped_mm")
         self.has_plain_layers = family.layer_stack is LlamaLayers and has_plain_matrices(decoder)
         if self.has_plain_layers and not self.shares:
             join_weights(decoder)
@@ -276,12 +281,6 @@ class Policy:
             shared |= {id(weight): self.shares.copy_of(weight) for weight in self.trainable().values()}
         original.model = copy.deepcopy(self.model, shared).requires_grad_(False)
         return original
-
-    def _end_ids(self) -> list[int]:
-        declared = self.model.generation_config.eos_token_id
-        ids = set(declared) if isinstance(declared, list) else {declared}
-        ids.add(self.family.tokenizer.eos_token_id)
-        return sorted(ids - {None})
 
     def _bans(self) -> Tensor:
         """Marks each id that may never be sampled, and each that may not be sampled before `min_new_tokens`."""

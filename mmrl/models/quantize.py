@@ -1,6 +1,7 @@
 """Holds a LoRA run's frozen language model in 4 bits (QLoRA, Dettmers and others, 2023), through bitsandbytes."""
 
-from typing import Any
+from collections.abc import Container
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +13,38 @@ from mmrl.models.trainable import routed_experts
 BYTES_PER_WEIGHT = 1 / 2 + 1 / 64 + 4 / (64 * 256)
 # A key in an export's `config.json`. Its weights lie so near the 4-bit grid that rounding would put them back on it.
 MERGED_FROM_4_BITS = "mmrl_merged_from_4_bits"
+
+
+def take_quantization(architecture: Any) -> bool:
+    """Tells whether a checkpoint is stored in bitsandbytes' 4 bits, and raises UserError for any other quantisation.
+
+    It takes the entry out of the config, since vLLM and an export get plain weights.
+    """
+    settings = vars(architecture).pop("quantization_config", None)
+    if not settings:
+        return False
+    method = settings.get("quant_method", "bitsandbytes")
+    if method == "bitsandbytes" and settings.get("load_in_4bit"):
+        return True
+    kind = "bitsandbytes' 8 bits" if method == "bitsandbytes" else method
+    raise UserError(
+        f"model.name: {architecture.name_or_path} is quantised with {kind}, which mmrl cannot train; name the "
+        "unquantised model, and set model.lora.rank and model.quantize=nf4 to hold it in 4 bits"
+    )
+
+
+def adopt_stored_layers(model: Any, kept: nn.Module | None, dtype: torch.dtype) -> None:
+    """Makes a checkpoint that was stored in 4 bits like one that mmrl has rounded. Only `kept` stays in 4 bits."""
+    staying = set(kept.modules()) if kept else set()
+    layers: list[Any] = list(filter(_is_packed, model.modules()))
+    for layer in layers:
+        layer.weight.quant_state.dtype = layer.compute_dtype = dtype
+        layer.support_avx512bf16_for_cpu = False
+    unpack_layers(model, staying)
+    # Without these, transformers treats the model as any other: it moves it, and saves its weights as they are.
+    for name in "hf_quantizer", "is_quantized", "quantization_method", "is_loaded_in_4bit", "_weight_conversions":
+        vars(model).pop(name, None)
+    vars(model.config).pop("quantization_config", None)
 
 
 def quantizable_layers(language_model: nn.Module) -> dict[str, nn.Linear]:
@@ -54,11 +87,15 @@ def unpacked(weight: Any) -> Tensor:
     return matrix
 
 
-def unpack_layers(model: nn.Module) -> None:
+def unpack_layers(model: nn.Module, but_for: Container[nn.Module] = ()) -> None:
     """Turns each 4-bit layer back into a plain one, which keeps the rounded values."""
     for name, layer in list(model.named_modules()):
-        if isinstance(layer, nn.Linear) and is_quantized(layer.weight):
+        if _is_packed(layer) and layer not in but_for:
             plain = nn.Linear(layer.in_features, layer.out_features, bias=False, device="meta")
             plain.weight = nn.Parameter(unpacked(layer.weight))
             plain.bias = layer.bias
             model.set_submodule(name, plain)
+
+
+def _is_packed(layer: nn.Module) -> TypeGuard[nn.Linear]:
+    return isinstance(layer, nn.Linear) and is_quantized(layer.weight)

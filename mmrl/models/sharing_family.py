@@ -35,6 +35,9 @@ class SharingFamily(Family, ABC):
         """Returns the ids of the tokens whose embeddings the vision encoder's features replace."""
         return self.placeholder_ids
 
+    def end_ids(self, model: Any) -> list[int]:
+        return sorted({*super().end_ids(model), self.reply_end_id})
+
     def language_model(self, model: Any) -> nn.Module:
         decoder: nn.Module = model.model.language_model
         return decoder

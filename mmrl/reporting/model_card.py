@@ -59,8 +59,8 @@ def _settings(state: State, config: Config, family: Family) -> dict[str, str]:
 
     methods = [_method(stage_config.algorithm) for stage_config in [*earlier_configs, last_config]]
     trained_weights = f"LoRA of rank {config.model.lora.rank}" if config.model.lora else "all weights"
-    if config.model.quantize:
-        trained_weights += " on a language model rounded to 4 bits (NF4)"
+    if family.is_in_4_bits:
+        trained_weights += " on a language model rounded to 4 bits"
 
     step_size = f"of {last_config.train.prompts_per_step} prompts"
     if not last_config.algorithm.supervised:
@@ -79,7 +79,7 @@ def _settings(state: State, config: Config, family: Family) -> dict[str, str]:
         "Steps": f"{state.step}, {step_size}",
         "Learning rate": f"{last_config.train.learning_rate:g}",
         "Images": f"at most {config.model.max_pixels} pixels",
-        "Video": f"at most {video.max_frames} frames of {video.max_pixels} pixels",
+        "Video": f"at most {video.max_frames} frames of {family.frame_pixels} pixels",
         "Coordinates": coordinates,
     }
 

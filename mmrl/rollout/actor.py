@@ -9,7 +9,7 @@ from mmrl.algorithms.loss_probe import check_loss, needs_reference
 from mmrl.config.schema import Config
 from mmrl.config.stages import stages_of
 from mmrl.core.episode import plays_episodes
-from mmrl.core.errors import require
+from mmrl.core.errors import UserError, require
 from mmrl.core.group import Completion, Group
 from mmrl.core.oom import oom_hint
 from mmrl.core.seeds import derive_seed
@@ -46,6 +46,8 @@ class Actor:
         for stage in stages_of(config):
             check_stage(stage.config, family)
         backend = pick_backend(config, family, on_a_gpu=pick_device().type == "cuda")
+        if zero == 3 and family.keeps_stored_4_bits:
+            raise UserError(f"ZeRO-3 cannot shard the 4-bit weights of {family.base_name}; lower distributed.zero")
         if zero:
             require("deepspeed", "distributed: ZeRO")
         if zero is not None and config.train.optimizer == "adamw_8bit":
@@ -95,26 +97,22 @@ class Actor:
         starts_scoring: bool = False,
     ) -> Callable[[], list[RolloutGroup]]:
         """Starts `generate` with the weights as they are now, and returns a function that waits for the groups."""
-        settings = self.config.rollout
-        seeds = [derive_seed(self.config.train.seed, purpose, prompt.index.key) for prompt in prompts]
-        sampling = Sampling(group_size, settings.max_new_tokens, settings.min_new_tokens, temperature, seeds)
+        sampling = self.sampling(group_size, temperature, [self.seed(prompt, purpose) for prompt in prompts])
         tasks = [self.tasks[prompt.sample.task] for prompt in prompts]
         groups: dict[int, RolloutGroup] = {}
 
-        def start_scoring(group: RolloutGroup) -> None:
-            prompt = group.prompt
-            if starts_scoring and prompt.verifiable and is_async(self.tasks[prompt.sample.task], prompt.context):
-                self.scorer.start_early(group.view(), prompt.segment.think_opened)
+        def keep(number: int, group: RolloutGroup) -> None:
+            groups[number] = group
+            if starts_scoring:
+                self.start_scoring(group)
 
         def on_group(number: int, turns: list[Segment]) -> None:
-            groups[number] = self.make_group(prompts[number], turns)
-            start_scoring(groups[number])
+            keep(number, self.make_group(prompts[number], turns))
 
         has_episodes = any(map(plays_episodes, tasks, [prompt.context.options for prompt in prompts]))
         if any(self.cluster.all_gather(has_episodes)):  # a sampler's ranks must all make the same call
-            episodes = Episodes(prompts, tasks, group_size, self.policy, self.config, self._responder, start_scoring)
-            self._play(prompts, sampling, episodes)
-            return lambda: episodes.groups
+            self._play(prompts, sampling, self.episodes(group_size, keep))
+            return lambda: [groups[number] for number in range(len(prompts))]
         with oom_hint("the rollout"):
             segments = [prompt.segment for prompt in prompts]
             wait_for_turns = self.sampler.start(segments, replace(sampling, on_group=on_group))
@@ -124,6 +122,22 @@ class Actor:
             return [groups.get(number) or self.make_group(prompt, turns) for number, (prompt, turns) in pairs]
 
         return wait
+
+    def sampling(self, group_size: int, temperature: float, seeds: Sequence[int]) -> Sampling:
+        settings = self.config.rollout
+        return Sampling(group_size, settings.max_new_tokens, settings.min_new_tokens, temperature, seeds)
+
+    def seed(self, prompt: PreparedPrompt, purpose: str) -> int:
+        return derive_seed(self.config.train.seed, purpose, prompt.index.key)
+
+    def episodes(self, group_size: int, on_group: Callable[[int, RolloutGroup], None]) -> Episodes:
+        return Episodes(group_size, self.policy, self.config, self._responder, on_group)
+
+    def start_scoring(self, group: RolloutGroup) -> None:
+        """Starts a group's async calls, so that they run while others are sampled. `score` must follow."""
+        prompt = group.prompt
+        if prompt.verifiable and is_async(self.tasks[prompt.sample.task], prompt.context):
+            self.scorer.start_early(group.view(), prompt.segment.think_opened)
 
     def score(self, groups: Sequence[RolloutGroup], with_rewards: bool = True) -> None:
         """Runs the tasks' verifiers, which set each completion's reward. A group without a label is left as it is."""
@@ -154,6 +168,8 @@ class Actor:
         return groups
 
     def _play(self, prompts: Sequence[PreparedPrompt], sampling: Sampling, episodes: Episodes) -> None:
+        for prompt in prompts:
+            episodes.add(prompt, self.tasks[prompt.sample.task])
         try:
             with oom_hint("the rollout"):
                 self.sampler.play([prompt.segment for prompt in prompts], sampling, episodes)

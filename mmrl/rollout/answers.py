@@ -1,6 +1,7 @@
 """Runs a model on rows that need no label, and writes its answers in the row format."""
 
 from collections.abc import Callable, Iterator
+from contextlib import closing
 from dataclasses import replace
 
 from mmrl.core.addresses import without_addresses
@@ -54,18 +55,19 @@ def refuse_if_unusable(source: Source) -> None:
 def predicted_rows(actor: Actor, source: Source, watch: Watch | None = None) -> Iterator[Sample]:
     """Yields a row for each of the source's, in order, on all ranks. One that was skipped has no `completion`."""
     skipped = _SkippedRows()
-    for batch in predictions(actor, source, skipped, samples=0):
-        rows = {}
-        with actor.cluster.sync_errors(), plugin_code():
-            for number, group in batch.items():
-                rows[number] = _predicted_row(source.sample(number), group, actor.tasks[group.sample.task])
-                if watch:
-                    watch(number, group, rows[number])
-        rows = actor.cluster.merge(rows)
-        rows |= {number: _skipped_row(source, number, error) for number, error in skipped.errors.items()}
-        skipped.errors.clear()
-        for number in sorted(rows):
-            yield rows[number]
+    with closing(predictions(actor, source, skipped, samples=0)) as batches:
+        for batch in batches:
+            rows = {}
+            with actor.cluster.sync_errors(), plugin_code():
+                for number, group in batch.items():
+                    rows[number] = _predicted_row(source.sample(number), group, actor.tasks[group.sample.task])
+                    if watch:
+                        watch(number, group, rows[number])
+            rows = actor.cluster.merge(rows)
+            rows |= {number: _skipped_row(source, number, error) for number, error in skipped.errors.items()}
+            skipped.errors.clear()
+            for number in sorted(rows):
+                yield rows[number]
 
 
 def _predicted_row(given: Sample, group: Group, task: Task) -> Sample:

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import count
 
 from mmrl.config.schema import Config
 from mmrl.core.episode import context_of, has_respond, plays_episodes
@@ -51,15 +52,14 @@ class Episodes:
 
     def __init__(
         self,
-        prompts: Sequence[PreparedPrompt],
-        tasks: Sequence[Task],
         group_size: int,
         policy: Policy,
         config: Config,
         responder: Responder,
-        on_group: Callable[[RolloutGroup], None],
+        on_group: Callable[[int, RolloutGroup], None],
     ) -> None:
-        self.groups = [RolloutGroup(prompt, []) for prompt in prompts]
+        """`on_group` gets a prompt's number and its group, as soon as the last episode of that has ended."""
+        self._group_size = group_size
         self.error: Exception | None = None
         self._policy = policy
         self._config = config
@@ -69,11 +69,14 @@ class Episodes:
         # An unknown processor may change its tokenizer's settings in each call, which fails beside another thread.
         workers = worker_count(config) if policy.shares_prompts else 0
         self._encoding_slots = threading.Semaphore(workers) if workers else None
-        self._episodes: list[list[_Episode]] = []
-        for prompt, task in zip(prompts, tasks, strict=True):
-            media: dict[bytes, Media] = {}
-            transcripts = [Transcript(policy.family, prompt.resized_media) for _ in range(group_size)]
-            self._episodes.append([_Episode(prompt, task, transcript, media) for transcript in transcripts])
+        self._numbers = count()
+        self._episodes: dict[int, list[_Episode]] = {}  # of the groups that have yet to end
+
+    def add(self, prompt: PreparedPrompt, task: Task) -> None:
+        """Takes the prompts in the order in which the sampler gets them."""
+        media: dict[bytes, Media] = {}
+        transcripts = [Transcript(self._policy.family, prompt.resized_media) for _ in range(self._group_size)]
+        self._episodes[next(self._numbers)] = [_Episode(prompt, task, transcript, media) for transcript in transcripts]
 
     @property
     def is_busy(self) -> bool:
@@ -134,10 +137,10 @@ class Episodes:
         members = self._episodes[place.prompt]
         members[place.member].has_ended = True
         if all(member.has_ended for member in members):
-            group = self.groups[place.prompt]
-            group.trajectories = [Trajectory(member.transcript.segments, member.completion()) for member in members]
+            del self._episodes[place.prompt]
+            trajectories = [Trajectory(member.transcript.segments, member.completion()) for member in members]
             if not self.error:
-                self._on_group(group)
+                self._on_group(place.prompt, RolloutGroup(members[0].prompt, trajectories))
 
     def _answer(self, episode: _Episode) -> Waiting:
         """Adds what comes back after the model's turn, and returns whether the model gets another."""

@@ -22,7 +22,7 @@ ON_TRITON = Kernels(layers="Triton", decoding="Triton", sampling="Triton")
 def small_graphs(monkeypatch):
     """The interpreter takes as long for a row of padding as for a real one."""
     monkeypatch.setattr("mmrl.inference.native.decoders.padded_size", lambda rows: 2 * -(-rows // 2))
-    monkeypatch.setattr("mmrl.inference.native.decoders._BURST", 3)
+    monkeypatch.setattr("mmrl.inference.native.decoders.BURST", 3)
 
 
 def policy_that_ends_often(*overrides, family="qwen2.5-vl", every=6):

@@ -16,9 +16,10 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import mmrl
-from helpers import make_config, run_cli
+from helpers import FAMILIES, make_config, run_cli
 from mmrl import UserError
 from mmrl.config.loading import load_config
+from mmrl.config.model import ModelConfig
 from mmrl.core.errors import is_installed
 from mmrl.core.video import Clip
 from mmrl.distributed.balance import plan
@@ -79,10 +80,16 @@ def test_what_auto_picks(monkeypatch, capsys):
     family, small_tiles = load_family(config.model), load_family(make_config(family="smolvlm").model)
     assert pick_backend(config, family, on_a_gpu=True) == "builtin"
     pretend_installed(monkeypatch, "vllm", True)
-    assert [pick_backend(config, family, gpu) for gpu in (True, False)] == ["vllm", "builtin"]
-    assert pick_backend(config, small_tiles, on_a_gpu=True) == "builtin"
+    picked = {name: pick_backend(config, load_family(ModelConfig(name=f"tiny:{name}")), True) for name in FAMILIES}
+    assert {name for name in FAMILIES if picked[name] == "vllm"} == {n for n in FAMILIES if "moe" in n or "gemma" in n}
+    split = make_config("rollout.vllm.tensor_parallel=2")
+    assert [pick_backend(split, family, gpu) for gpu in (True, False)] == ["vllm", "builtin"]
+    assert pick_backend(split, small_tiles, on_a_gpu=True) == "builtin"
     assert "raise model.max_pixels to 262144" in capsys.readouterr().err
-    unknown, rounded = make_config(saved(llava)), make_config("model.lora.rank=2", "model.quantize=nf4")
+    unknown, rounded = (
+        make_config(saved(llava)),
+        make_config("model.lora.rank=2", "model.quantize=nf4", family="gemma3"),
+    )
     for config, reason in (unknown, "does not know the layout"), (rounded, "16-bit copy"):
         assert pick_backend(config, load_family(config.model), on_a_gpu=True) == "builtin"
         assert reason in capsys.readouterr().err
@@ -176,6 +183,7 @@ def test_srun_without_a_meeting_place_is_explained(monkeypatch):
 
 
 # Layers, hidden size, MLP size, heads and key heads of Qwen2.5's language models.
+BF16 = torch.bfloat16
 SHAPES = {
     "qwen-3b-lora": (36, 2048, 11008, 16, 2),
     "qwen-7b": (28, 3584, 18944, 28, 4),
@@ -193,25 +201,27 @@ def test_the_gpu_configs_are_estimated_to_fit_their_cards(name, gpus, card):
     family.architecture = type(family.architecture)(
         text_config=text, vision_config=tower, tie_word_embeddings=gpus == 1
     )
-    found = estimate_memory(config, family, gpus, zero_stage(config, gpus, True), config.data.max_prompt_tokens, "vllm")
+    found = estimate_memory(
+        config, family, gpus, zero_stage(config, gpus, True), config.data.max_prompt_tokens, "vllm", BF16
+    )
     share = config.rollout.vllm.gpu_memory * card * 2**30
     assert found.rollout < share and max(found.peak, found.weights + found.optimizer + share) < 0.92 * card * 2**30
     if gpus > 1:
-        assert estimate_memory(config, family, gpus, 0, 4096, "vllm").peak > card * 2**30
+        assert estimate_memory(config, family, gpus, 0, 4096, "vllm", BF16).peak > card * 2**30
 
 
 @pytest.mark.parametrize(("name", "model"), [("qwen-7b-qlora", "Qwen2.5-VL-7B"), ("qwen3.5-4b-lora", "Qwen3.5-4B")])
 def test_the_configs_for_24_gb_are_estimated_to_fit(name, model):
     runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/fit.py"))["MODELS"][model].save_pretrained("sizes")
     config = load_config(name, ["model.name=sizes"])
-    found = estimate_memory(config, load_outline(config.model), 1, 0, config.data.max_prompt_tokens, "builtin")
+    found = estimate_memory(config, load_outline(config.model), 1, 0, config.data.max_prompt_tokens, "builtin", BF16)
     assert found.peak < 0.8 * 24 * 2**30
 
 
 def test_the_estimates_state_is_what_a_trainer_holds_and_check_shows_it():
     trainer = mmrl.Trainer(config := make_config("model.dtype=bfloat16", "train.steps=1"))
     trainer.step()
-    found = estimate_memory(config, trainer._actor.family, 1, 0, 100, "builtin")
+    found = estimate_memory(config, trainer._actor.family, 1, 0, 100, "builtin", BF16)
     assert found.weights == sum(each.nbytes for each in trainer._actor.policy.model.parameters())
     held = (
         sum(each.nbytes for *_, each in trainer._learner.optimizer.tensors())

@@ -17,8 +17,8 @@ from helpers import FAMILIES, make_config, noise, read_jsonl, run_cli, settings,
 from mmrl import Sample, UserError, Video
 from mmrl.core.registry import TASKS
 from mmrl.core.segment import Segment
+from mmrl.inference.native.scheduler import Scheduler
 from mmrl.models.policy import Policy
-from mmrl.rollout.actor import Actor
 
 QUESTION = "Detect all objects of these classes: dog."
 PETS = '[{"bbox_2d": [100, 200, 500, 1100], "label": "dog"}, {"bbox_2d": [0, 0, 90, 90], "label": "cat"}]'
@@ -46,13 +46,13 @@ def train_detection(*overrides, family="qwen3-vl"):
 def prompts(monkeypatch):
     """Collects the token ids of every prompt that is sampled from."""
     seen = []
-    generate = Actor.generate
+    add_group = Scheduler.add_group
 
-    def watched(self, prompts, *more, **options):
-        seen.extend(prompt.segment.ids for prompt in prompts)
-        return generate(self, prompts, *more, **options)
+    def watched(self, prompt, uniforms):
+        seen.append(prompt.ids)
+        return add_group(self, prompt, uniforms)
 
-    monkeypatch.setattr(Actor, "generate", watched)
+    monkeypatch.setattr(Scheduler, "add_group", watched)
     return seen
 
 

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from mmrl_kernels.triton_decode import TritonDecodeAttention
     from mmrl_kernels.triton_recurrence import TritonDecodeRecurrence
 
-_BURST = 8  # tokens between two waits for the GPU
+BURST = 8  # tokens between two waits for the GPU
 
 
 class NextTokens(NamedTuple):
@@ -64,10 +64,10 @@ class TokenSampler:
         return self.policy.kernels.sample(distribution, uniforms, sources)
 
     def sample_shared(self, hidden: Tensor, groups: Sequence[Sequence[Row]]) -> NextTokens:
-        """Samples one token for every row of each group, from that group's hidden state."""
+        """Samples one token for every row of each group, from that group's hidden state. A group may be empty."""
         rows = [row for group in groups for row in group]
         sources = torch.tensor([number for number, group in enumerate(groups) for _ in group])
-        too_short = self.too_short([group[0] for group in groups], steps=1)[0]
+        too_short = self.too_short([(group or rows)[0] for group in groups], steps=1)[0]
         uniforms = self.uniforms(rows, steps=1)[0]
         ids, logprobs = self.sample(hidden, too_short, uniforms, upload(sources, self.policy.device))
         return NextTokens(ids[:, None].tolist(), logprobs[:, None].tolist())
@@ -154,7 +154,7 @@ class GraphDecoder:
 
     def decode(self, rows: Sequence[Row], sampler: TokenSampler) -> NextTokens:
         count = len(rows)
-        steps = min(_BURST, sampler.settings.max_new_tokens - min(len(row.ids) for row in rows))
+        steps = min(BURST, sampler.settings.max_new_tokens - min(len(row.ids) for row in rows))
         self._cache.reserve([row.own for row in rows], [steps] * count)
         size = padded_size(count)
         inputs = self._inputs_of_size(size)

@@ -23,7 +23,7 @@ class Extension:
     target: CachedSequence
     ids: Tensor
     positions: Tensor  # [axes, tokens]
-    segment: Segment  # whose media fills the placeholders among the ids
+    segments: Sequence[Segment]  # whose media fills the placeholders among the ids
     prefix: CachedSequence | None = None  # what the target's tokens see before themselves
 
 

@@ -2,16 +2,21 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import count
 
 import torch
 
 from mmrl.core.console import notice
 from mmrl.core.segment import EncodedPrompt
+from mmrl.inference.native.budget import cache_budget, free_bytes, workspace_bytes
 from mmrl.inference.native.decoders import Decoder, GraphDecoder, SharingDecoder
+from mmrl.inference.native.rows import Row
 from mmrl.inference.native.scheduler import BatchLimits, Scheduler
-from mmrl.inference.sampling import Environment, Place, Sampler, Sampling, Turns
+from mmrl.inference.sampling import Environment, Place, Sampler, Sampling, Stream, Turns
 from mmrl.models.policy import Policy
+from mmrl.models.trainable import routed_experts
 from mmrl_kernels.graphs import GraphRunner
+from mmrl_kernels.matmul import grouped_mm_waits
 from mmrl_kernels.paged_cache import PagedCache
 from mmrl_kernels.selection import TRITON
 
@@ -28,9 +33,11 @@ class NativeSampler(Sampler):
         self._decoder: Decoder = SharingDecoder(self.cache)
         if policy.kernels.decoding == TRITON:
             self._decoder = GraphDecoder(self.cache, self.graphs)
+            if routed_experts(policy.model) and grouped_mm_waits(policy.device, policy.dtype):
+                self.graphs.turn_off("experts can be recorded only in bfloat16, on a GPU such as the H100 or the B200")
 
     def generate(self, prompts: Sequence[EncodedPrompt], sampling: Sampling) -> Turns:
-        self._policy.cache_features(prompts)
+        self._policy.cache_features(prompts)  # for the training pass too
         turns = {}
         with self.scheduling(sampling) as scheduler:
             groups = [scheduler.add_group(prompt, sampling.uniforms(number)) for number, prompt in enumerate(prompts)]
@@ -45,29 +52,68 @@ class NativeSampler(Sampler):
         return [[turns[row] for row in group] for group in groups]
 
     def play(self, prompts: Sequence[EncodedPrompt], sampling: Sampling, environment: Environment) -> None:
-        self._policy.cache_features(prompts)
+        self._policy.cache_features(prompts)  # for the training pass too
+        super().play(prompts, sampling, environment)
+
+    @contextmanager
+    def stream(self, sampling: Sampling, environment: Environment) -> Iterator[Stream]:
         with self.scheduling(sampling) as scheduler:
-            groups = [scheduler.add_group(prompt, sampling.uniforms(number)) for number, prompt in enumerate(prompts)]
-            places = {
-                row: Place(number, member) for number, rows in enumerate(groups) for member, row in enumerate(rows)
-            }
-            while scheduler.is_busy or environment.is_busy:
-                if scheduler.is_busy:
-                    for row, turn in scheduler.step():
-                        environment.take_turn(places[row], turn)
-                for place, segments in environment.resumptions(wait=not scheduler.is_busy):
-                    row = groups[place.prompt][place.member]
-                    if segments:
-                        scheduler.continue_row(row, segments[-1], sampling.later_uniforms(place, segments)[:, 0])
-                    else:
-                        scheduler.release(row)
+            yield _NativeStream(scheduler, sampling, environment)
 
     @contextmanager
     def scheduling(self, sampling: Sampling) -> Iterator[Scheduler]:
         """Opens a rollout whose caller adds and continues the rows itself."""
-        with torch.no_grad(), self._policy.sharding.whole(self._policy) as policy:
-            yield Scheduler(policy, self.cache, self._decoder, sampling, self._limits)
+        with self._policy.sharding.whole(self._policy) as policy:
+            with torch.no_grad():
+                scheduler = Scheduler(policy, self.cache, self._decoder, sampling, self._limits)
+            # Rows that await their tools keep their states, beside those of a full batch.
+            self.cache.start(self._cache_budget(), sequences=2 * max(self._limits.rows, sampling.group_size))
+            yield scheduler
 
     def free_memory(self) -> None:
         if self.cache.nbytes > KEPT_CACHE_BYTES:
             self.cache.release_memory()
+
+    def _cache_budget(self) -> float:
+        policy = self._policy
+        limits = self._limits
+        workspace = workspace_bytes(policy.family, limits.rows, limits.prefill_tokens, policy.dtype.itemsize)
+        return cache_budget(policy.family, free_bytes(policy.device) + self.cache.nbytes, workspace)
+
+
+class _NativeStream(Stream):
+    def __init__(self, scheduler: Scheduler, sampling: Sampling, environment: Environment) -> None:
+        self._scheduler = scheduler
+        self._sampling = sampling
+        self._environment = environment
+        self._numbers = count()
+        self._rows: dict[Place, Row] = {}  # of the episodes that have yet to end
+        self._places: dict[Row, Place] = {}
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._rows)
+
+    @property
+    def has_room(self) -> bool:
+        return not self._scheduler.has_waiting_groups
+
+    def add(self, prompts: Sequence[EncodedPrompt]) -> None:
+        for prompt, number in zip(prompts, self._numbers, strict=False):
+            for member, row in enumerate(self._scheduler.add_group(prompt, self._sampling.uniforms(number))):
+                place = Place(number, member)
+                self._rows[place] = row
+                self._places[row] = place
+
+    def advance(self) -> None:
+        scheduler = self._scheduler
+        if scheduler.is_busy:
+            for row, turn in scheduler.step():
+                self._environment.take_turn(self._places[row], turn)
+        for place, segments in self._environment.resumptions(wait=not scheduler.is_busy):
+            row = self._rows[place]
+            if segments:
+                scheduler.continue_row(row, segments[-1], self._sampling.later_uniforms(place, segments)[:, 0])
+            else:
+                scheduler.release(row)
+                del self._rows[place], self._places[row]

@@ -1,34 +1,38 @@
-"""Continuous batching: waiting groups join the batch as running rows finish."""
+"""Continuous batching within a memory budget: groups join as rows finish, and the youngest gives way as rows grow."""
 
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from mmrl.core.segment import Media, Segment
-from mmrl.inference.native.decoders import Decoder, NextTokens, TokenSampler
+from mmrl.inference.native.decoders import BURST, Decoder, NextTokens, TokenSampler
 from mmrl.inference.native.model import decode_model
 from mmrl.inference.native.prefill import Extension, prefill
-from mmrl.inference.native.rows import Row
+from mmrl.inference.native.rows import Row, RowGroup
 from mmrl.inference.sampling import Sampling, finish
 from mmrl.models.policy import Policy
-from mmrl_kernels.paged_cache import CachedSequence, PagedCache
+from mmrl_kernels.paged_cache import PagedCache
+
+_HEADROOM = 64  # a group joins only if all rows can then grow by so many tokens, or it would be pre-empted at once
 
 
 @dataclass(frozen=True)
 class BatchLimits:
-    """Only a single group or a single prompt may go beyond these, since neither is ever split."""
+    """Only a single group or a single sequence may go beyond these."""
 
     rows: int  # decoded together
     prefill_tokens: int  # read in one pass
 
 
-@dataclass(frozen=True)
-class _Waiting:
-    extension: Extension
-    rows: Sequence[Row]  # that start their turn from its last token
+@dataclass
+class _Admitted:
+    """What one prefill reads."""
+
+    rows: list[Row] = field(default_factory=list)  # that catch up, and whose prompts are in the cache
+    groups: list[RowGroup] = field(default_factory=list)
 
 
 def most_prompts(batch_size: int, group_size: int) -> int:
@@ -39,8 +43,9 @@ def most_prompts(batch_size: int, group_size: int) -> int:
 class Scheduler:
     """Runs one rollout, during which the weights must not change.
 
-    A row's turn starts with `add_group` or `continue_row`, and ends when `step` returns it. The row then stays in the
-    cache until it is continued or released.
+    A row's turn starts with `add_group` or `continue_row`, and ends when `step` returns it. The row must then be
+    continued or released. A pre-empted group loses its place in the cache, and is read again when there is room. Its
+    rows keep their tokens and their uniform numbers, so they go on as they would have.
     """
 
     def __init__(
@@ -51,115 +56,173 @@ class Scheduler:
         self._decoder = decoder
         self._settings = settings
         self._limits = limits
+        self._most_prompts = most_prompts(limits.rows, settings.group_size)
         self._sampler = TokenSampler(policy, decode_model(policy), settings)
         self._end_ids = frozenset(policy.end_ids)
-        self._waiting: deque[_Waiting] = deque()
+        self._waiting: deque[RowGroup] = deque()
+        self._cached: list[RowGroup] = []  # the oldest first
+        self._behind: deque[Row] = deque()  # rows of cached groups that must catch up before they can run
         self._running: list[Row] = []
-        self._unreleased = Counter[CachedSequence]()  # rows, by their prompt
-        self._cached_prompts: set[CachedSequence] = set()
         self._features: dict[Media | None, Tensor] = {}  # of what has come back, under a trained encoder
-        cache.free_all()
         decoder.start(self._sampler.model)
 
     @property
     def is_busy(self) -> bool:
         """Tells whether `step` has work to do now. New groups wait while too many others await their tools."""
-        return bool(self._running) or (bool(self._waiting) and self._has_room_for(self._waiting[0], []))
+        if self._running or self._behind:
+            return True
+        group = self._next_group()
+        return group is not None and (not self._cached or self._has_room_for(group))
+
+    @property
+    def has_waiting_groups(self) -> bool:
+        return bool(self._waiting)
 
     def add_group(self, prompt: Segment, uniforms: Tensor) -> list[Row]:
         """Queues a row for each column of `uniforms [max_new_tokens, rows]`."""
-        shared = CachedSequence()
-        rows = [
-            Row(shared, CachedSequence(), prompt.next_position, history=shared, uniforms=column)
-            for column in uniforms.T.tolist()
-        ]
-        self._unreleased[shared] = len(rows)
-        self._waiting.append(_Waiting(Extension(shared, torch.tensor(prompt.ids), prompt.positions, prompt), rows))
-        return rows
+        group = RowGroup(prompt)
+        for column in uniforms.T.tolist():
+            group.add_row(column)
+        self._waiting.append(group)
+        return list(group.rows)
 
     def continue_row(self, row: Row, segment: Segment, uniforms: Tensor) -> None:
-        """Queues a row's next turn, which follows its last token and then the segment's tokens and media."""
-        last_position = torch.zeros_like(segment.positions[:, :1])
-        ids = torch.tensor([row.ids[-1], *segment.ids])
-        positions = row.position + torch.cat([last_position, 1 + segment.positions], dim=1)
-        row.position += 1 + segment.next_position
-        row.history = object()
+        """Queues a row's next turn, which follows the segment's tokens and media."""
+        row.earlier.append(segment)
         row.uniforms = uniforms.tolist()
-        row.ids = []
-        row.logprobs = []
-        # It goes before new groups, since it holds memory while it waits.
-        self._waiting.appendleft(_Waiting(Extension(row.own, ids, positions, segment, prefix=row.prompt), [row]))
+        row.is_paused = False
+        if row.group in self._cached:
+            self._behind.append(row)
 
     def release(self, row: Row) -> None:
         """Frees a finished row's pages, and with a group's last row those of the prompt."""
+        group = row.group
         self._cache.free(row.own)
-        self._unreleased[row.prompt] -= 1
-        if not self._unreleased[row.prompt]:
-            self._cache.free(row.prompt)
-            self._cached_prompts.discard(row.prompt)
+        group.rows.remove(row)
+        if not group.rows:
+            self._cache.free(group.cached)
+            (self._cached if group in self._cached else self._waiting).remove(group)
 
+    @torch.no_grad()
     def step(self) -> list[tuple[Row, Segment]]:
         """Starts the waiting rows that fit, or else decodes. Returns the turns that have ended."""
+        while not self._fit(self._cached, BURST):
+            self._preempt(self._cached.pop())
         admitted = self._admit()
-        if admitted:
-            rows = [row for waiting in admitted for row in waiting.rows]
-            extensions = [waiting.extension for waiting in admitted]
-            hidden = prefill(self._policy, self._cache, extensions, self._features_of(extensions))
-            for waiting in admitted:
-                if waiting.extension.prefix is None:
-                    self._cache.states.hand_over(waiting.extension.target, [row.own for row in waiting.rows])
-            self._cached_prompts.update(row.prompt for row in rows)
-            self._record(rows, self._sampler.sample_shared(hidden, [waiting.rows for waiting in admitted]))
-            self._join(rows)
-        else:
-            self._record(self._running, self._decoder.decode(self._running, self._sampler))
-        ended = [row for row in self._running if self._has_ended(row)]
-        self._running = [row for row in self._running if not self._has_ended(row)]
-        return [(row, finish(row.ids, row.logprobs, self._end_ids)) for row in ended]
+        if admitted.rows or admitted.groups:
+            self._prefill(admitted)
+        elif self._running:
+            self._decode()
+        ended = [(row, finish(row.ids, row.logprobs, self._end_ids)) for row in self._running if self._has_ended(row)]
+        for row, turn in ended:
+            row.pause(turn)
+        self._running = [row for row in self._running if not row.is_paused]
+        return ended
 
-    def _admit(self) -> list[_Waiting]:
-        admitted: list[_Waiting] = []
-        prompts = {row.prompt for row in self._running}
-        prompt_limit = most_prompts(self._limits.rows, self._settings.group_size)
+    def _preempt(self, group: RowGroup) -> None:
+        for row in group.rows:
+            self._cache.free(row.own)
+        self._cache.free(group.cached)
+        self._running = [row for row in self._running if row.group is not group]
+        self._behind = deque(row for row in self._behind if row.group is not group)
+        self._waiting.appendleft(group)
+
+    def _admit(self) -> _Admitted:
+        """Rows that are behind go before new groups, since they hold memory while they wait."""
+        admitted = _Admitted()
+        in_batch = {row.group for row in self._running}
         row_count = len(self._running)
         tokens = 0
-        while self._waiting:
-            waiting = self._waiting[0]
-            prompts.add(waiting.rows[0].prompt)
-            row_count += len(waiting.rows)
-            tokens += len(waiting.extension.ids)
-            batch_is_full = row_count > self._limits.rows or len(prompts) > prompt_limit
-            if (batch_is_full and (admitted or self._running)) or not self._has_room_for(waiting, admitted):
+
+        def joins(group: RowGroup, rows: int, unread: int) -> bool:
+            nonlocal row_count, tokens
+            batch_is_full = row_count + rows > self._limits.rows or len(in_batch | {group}) > self._most_prompts
+            if (batch_is_full and in_batch) or (tokens and tokens + unread > self._limits.prefill_tokens):
+                return False
+            in_batch.add(group)
+            row_count += rows
+            tokens += unread
+            return True
+
+        while self._behind:
+            row = self._behind[0]
+            if not joins(row.group, 1, row.length - row.own.length):
+                return admitted
+            admitted.rows.append(self._behind.popleft())
+        while group := self._next_group():
+            if not self._cached and not self._fit([group], _HEADROOM if len(group.rows) > 1 else BURST):
+                self._split(group)
+                continue
+            if not joins(group, len(group.active_rows), len(group.prompt)):
                 break
-            if tokens > self._limits.prefill_tokens and admitted:
+            if self._cached and not self._has_room_for(group):
                 break
-            admitted.append(self._waiting.popleft())
+            self._waiting.remove(group)
+            self._cached.append(group)
+            admitted.groups.append(group)
         return admitted
 
-    def _has_room_for(self, waiting: _Waiting, admitted: Sequence[_Waiting]) -> bool:
-        """Bounds the cache, which also holds the prompts of rows that are out of the batch between two turns."""
-        held = self._cached_prompts | {other.rows[0].prompt for other in admitted}
-        limit = 2 * most_prompts(self._limits.rows, self._settings.group_size)
-        return waiting.rows[0].prompt in held or len(held) < limit
+    def _next_group(self) -> RowGroup | None:
+        return next((group for group in self._waiting if group.active_rows), None)
+
+    def _has_room_for(self, group: RowGroup) -> bool:
+        """The cache also holds the prompts of rows that are out of the batch between two turns."""
+        return len(self._cached) < 2 * self._most_prompts and self._fit([*self._cached, group], _HEADROOM)
+
+    def _fit(self, groups: Sequence[RowGroup], more_tokens: int) -> bool:
+        """Tells whether the cache can hold these groups until each row has so many more tokens."""
+        more_tokens = min(more_tokens, self._settings.max_new_tokens)
+        pages = sum(group.pages(more_tokens) for group in groups)
+        return self._cache.can_hold(pages, sequences=sum(len(group.rows) for group in groups))
+
+    def _split(self, group: RowGroup) -> None:
+        """Halves a group that is too large for the whole cache."""
+        if len(group.rows) == 1:
+            raise torch.OutOfMemoryError(
+                f"the free memory has room to cache {self._cache.most_tokens:,} tokens, and one completion with its "
+                f"prompt has reached {len(group.prompt) + group.rows[0].length:,}"
+            )
+        self._waiting.insert(self._waiting.index(group) + 1, group.split())
+
+    def _prefill(self, admitted: _Admitted) -> None:
+        extensions = [row.catch_up() for row in admitted.rows] + [group.extension() for group in admitted.groups]
+        hidden = prefill(self._policy, self._cache, extensions, self._features_of(extensions))
+        # For each extension, the rows whose next token follows its last.
+        followers = [[row] for row in admitted.rows]
+        for group in admitted.groups:
+            self._cache.states.hand_over(group.cached, [row.own for row in group.rows])
+            followers.append([row for row in group.rows if not row.length])
+            self._behind.extend(row for row in group.active_rows if row.length)
+        rows = [row for of_extension in followers for row in of_extension]
+        if rows:
+            self._record(rows, self._sampler.sample_shared(hidden, followers), reads_last_token=False)
+            self._join(rows)
+
+    def _decode(self) -> None:
+        self._record(self._running, self._decoder.decode(self._running, self._sampler), reads_last_token=True)
 
     def _features_of(self, extensions: Sequence[Extension]) -> list[Tensor]:
-        features = self._policy.features([extension.segment for extension in extensions], self._features)
-        for extension in extensions:
-            if extension.prefix is None:  # a prompt is never read again
-                self._features.pop(extension.segment.media, None)
+        """A prompt is seldom read again, so its features are kept only if the caller has made them."""
+        prompts = [extension.segments[0].media for extension in extensions if extension.prefix is None]
+        made_here = [media for media in prompts if media and media.features is None]
+        segments = [segment for extension in extensions for segment in extension.segments]
+        features = self._policy.features(segments, self._features)
+        for media in made_here:
+            media.features = None
+            self._features.pop(media, None)
         return features
 
     def _join(self, rows: Sequence[Row]) -> None:
         """Keeps the rows of one prompt adjacent, so that they read its keys together."""
-        by_prompt: dict[CachedSequence, list[Row]] = {}
+        by_group: dict[RowGroup, list[Row]] = {}
         for row in [*self._running, *rows]:
-            by_prompt.setdefault(row.prompt, []).append(row)
-        self._running = [row for group in by_prompt.values() for row in group]
+            by_group.setdefault(row.group, []).append(row)
+        self._running = [row for group in by_group.values() for row in group]
 
-    def _record(self, rows: Sequence[Row], next_tokens: NextTokens) -> None:
+    def _record(self, rows: Sequence[Row], next_tokens: NextTokens, reads_last_token: bool) -> None:
         for row, ids, logprobs in zip(rows, next_tokens.ids, next_tokens.logprobs, strict=True):
             for token, logprob in zip(ids, logprobs, strict=True):
-                if row.ids:  # a turn's first token comes from the prefill
+                if reads_last_token:
                     row.advance()
                 row.ids.append(token)
                 row.logprobs.append(logprob)

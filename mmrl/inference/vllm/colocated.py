@@ -1,14 +1,15 @@
 """Samples with a vLLM engine that takes turns with the trainer on the same GPUs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 
 from mmrl.config.schema import Config
 from mmrl.core.segment import EncodedPrompt
 from mmrl.distributed.cluster import Cluster
-from mmrl.inference.sampling import Environment, Sampler, Sampling, Turns
+from mmrl.inference.sampling import Environment, Sampler, Sampling, Stream, Turns
 from mmrl.inference.vllm.engine import VllmEngine
-from mmrl.inference.vllm.episodes import play
+from mmrl.inference.vllm.episodes import VllmStream
 from mmrl.inference.vllm.requests import Rules, banned_ids, make_requests
 from mmrl.models.policy import Policy
 
@@ -23,6 +24,7 @@ class ColocatedSampler(Sampler):
         banned_ids(policy)  # refuses a model with too many, before the slow start of the engine
         self._policy = policy
         self._cluster = cluster
+        self._batch_size = config.rollout.batch_size
         self._engine = VllmEngine(policy.family, config, cluster, colocated=True)
         self._version: int | None = None  # of the policy's weights that the engine holds
         self.free_memory()
@@ -34,12 +36,18 @@ class ColocatedSampler(Sampler):
         self._update_weights()
         return self._engine.generate(requests, Rules.of(policy, sampling), sampling.on_group)
 
-    def play(self, prompts: Sequence[EncodedPrompt], sampling: Sampling, environment: Environment) -> None:
+    @contextmanager
+    def stream(self, sampling: Sampling, environment: Environment) -> Iterator[Stream]:
         self._update_weights()
         self._engine.abandon()
-        advance = partial(self._engine.advance, rules=Rules.of(self._policy, sampling), steps=_STEPS_BETWEEN_TURNS)
+        policy = self._policy
+        advance = partial(self._engine.advance, rules=Rules.of(policy, sampling), steps=_STEPS_BETWEEN_TURNS)
+        yield VllmStream(advance, self._engine.team, policy.family, sampling, environment, self._batch_size)
+
+    def play(self, prompts: Sequence[EncodedPrompt], sampling: Sampling, environment: Environment) -> None:
+        self._update_weights()  # all ranks take part in that, so it must come before any of them can fail
         with self._cluster.sync_errors():
-            play(advance, self._engine.team, self._policy, prompts, sampling, environment)
+            super().play(prompts, sampling, environment)
 
     def free_memory(self) -> None:
         self._engine.sleep()

@@ -5,54 +5,79 @@ Each later turn is a new request for all the ids so far, of which vLLM's prefix 
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import count
 
 from mmrl.core.segment import EncodedPrompt, Segment
 from mmrl.distributed.cluster import Cluster
-from mmrl.inference.sampling import Environment, Place, Sampling
-from mmrl.inference.vllm.requests import Request, make_requests
+from mmrl.inference.sampling import Environment, Place, Sampling, Stream
+from mmrl.inference.vllm.requests import Request
 from mmrl.models.family import EngineInputs, Family
-from mmrl.models.policy import Policy
 
 # Starts the new requests, runs the engine for a few steps, and returns the turns of those that have ended, by key.
 Advance = Callable[[Sequence[Request]], dict[str, list[Segment]]]
 
 
-def play(
-    advance: Advance,
-    cluster: Cluster,
-    policy: Policy,
-    prompts: Sequence[EncodedPrompt],
-    sampling: Sampling,
-    environment: Environment,
-) -> None:
-    """All ranks of `cluster` call `advance` equally often, also those whose own episodes have ended."""
-    with cluster.sync_errors():
-        firsts = make_requests(policy, prompts, sampling)
-    for number, request in enumerate(firsts):
-        affinity = number * cluster.size + cluster.rank
-        firsts[number] = replace(request, key=f"{cluster.rank} {number}", affinity=affinity)
-    new = list(firsts)
-    running = {
-        request.key: [Place(number, member) for member in range(sampling.group_size)]
-        for number, request in enumerate(new)
-    }
-    while True:
-        states = cluster.all_gather((bool(running), environment.is_busy))
-        if not any(is_sampling or is_answering for is_sampling, is_answering in states):
-            return
-        anyone_samples = any(is_sampling for is_sampling, _ in states)
-        ended = advance(new) if anyone_samples else {}
-        new = []
-        with cluster.sync_errors():
+class VllmStream(Stream):
+    """All ranks of the team call `run` equally often, also those whose own episodes have ended."""
+
+    def __init__(
+        self, run: Advance, team: Cluster, family: Family, sampling: Sampling, environment: Environment, batch_size: int
+    ) -> None:
+        self.team = team
+        self._run = run
+        self._family = family
+        self._sampling = sampling
+        self._environment = environment
+        self._batch_size = batch_size
+        self._numbers = count()
+        self._added: list[tuple[EncodedPrompt, int]] = []
+        self._firsts: dict[Place, Request] = {}  # of each episode that has yet to end
+        self._new: list[Request] = []
+        self._running: dict[str, list[Place]] = {}  # by the request's key
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._added or self._firsts)
+
+    @property
+    def has_room(self) -> bool:
+        return len(self._firsts) + len(self._added) * self._sampling.group_size < self._batch_size
+
+    def add(self, prompts: Sequence[EncodedPrompt]) -> None:
+        self._added += zip(prompts, self._numbers, strict=False)
+
+    def advance(self) -> None:
+        with self.team.sync_errors():
+            for prompt, number in self._added:
+                self._start(prompt, number)
+        self._added = []
+        anyone_samples = any(self.team.all_gather(bool(self._running)))
+        ended = self._run(self._new) if anyone_samples else {}
+        self._new = []
+        with self.team.sync_errors():
             for key, turns in ended.items():
-                for place, turn in zip(running.pop(key), turns, strict=True):
-                    environment.take_turn(place, turn)
-            for place, segments in environment.resumptions(wait=not anyone_samples):
+                for place, turn in zip(self._running.pop(key), turns, strict=True):
+                    self._environment.take_turn(place, turn)
+            for place, segments in self._environment.resumptions(wait=not anyone_samples):
                 if segments:
-                    key = f"{cluster.rank} {place.prompt} {place.member} {len(segments)}"
-                    request = continuation(firsts[place.prompt], segments, policy.family)
-                    new.append(replace(request, key=key, seed=sampling.later_seed(place, segments)))
-                    running[key] = [place]
+                    self._resume(place, segments)
+                else:
+                    del self._firsts[place]
+
+    def _start(self, prompt: EncodedPrompt, number: int) -> None:
+        team = self.team
+        request = Request.of(self._family, prompt, self._sampling.seeds[number])
+        request = replace(request, key=f"{team.rank} {number}", affinity=number * team.size + team.rank)
+        places = [Place(number, member) for member in range(self._sampling.group_size)]
+        self._firsts |= dict.fromkeys(places, request)
+        self._new.append(request)
+        self._running[request.key] = places
+
+    def _resume(self, place: Place, segments: Sequence[Segment]) -> None:
+        key = f"{self.team.rank} {place.prompt} {place.member} {len(segments)}"
+        request = continuation(self._firsts[place], segments, self._family)
+        self._new.append(replace(request, key=key, seed=self._sampling.later_seed(place, segments)))
+        self._running[key] = [place]
 
 
 def continuation(first: Request, segments: Sequence[Segment], family: Family) -> Request:

@@ -3,6 +3,7 @@
 import json
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import islice
 from typing import Any
 
@@ -13,10 +14,10 @@ from mmrl.config.schema import Config
 from mmrl.core.errors import UserError
 from mmrl.core.segment import EncodedPrompt, Segment
 from mmrl.distributed.cluster import Cluster
-from mmrl.inference.sampling import Environment, Sampler, Sampling, Turns, finish
+from mmrl.inference.sampling import Environment, Sampler, Sampling, Stream, Turns, finish
 from mmrl.inference.vllm.channel import Channel
 from mmrl.inference.vllm.client import PROTOCOL, Client, StaleWeights
-from mmrl.inference.vllm.episodes import play
+from mmrl.inference.vllm.episodes import VllmStream
 from mmrl.inference.vllm.requests import Request, Rules, encode_requests, make_requests
 from mmrl.models.policy import Policy
 
@@ -31,6 +32,7 @@ class RemoteSampler(Sampler):
     def __init__(self, policy: Policy, config: Config, cluster: Cluster) -> None:
         self._policy = policy
         self._config = config.rollout.server
+        self._batch_size = config.rollout.batch_size
         self._cluster = cluster
         self._client = Client(self._config)
         self._channel: Channel | None = None
@@ -62,7 +64,8 @@ class RemoteSampler(Sampler):
 
         return wait
 
-    def play(self, prompts: Sequence[EncodedPrompt], sampling: Sampling, environment: Environment) -> None:
+    @contextmanager
+    def stream(self, sampling: Sampling, environment: Environment) -> Iterator[Stream]:
         cluster = self._cluster
         with cluster.sync_errors():
             rules = Rules.of(self._policy, sampling)
@@ -82,7 +85,7 @@ class RemoteSampler(Sampler):
             ended = {key: turns for key, turns in reply.items() if running.pop(key, None)}
             return {key: [finish(ids, values, rules.end_ids) for ids, values in turns] for key, turns in ended.items()}
 
-        play(advance, cluster, self._policy, prompts, sampling, environment)
+        yield VllmStream(advance, cluster, self._policy.family, sampling, environment, self._batch_size)
 
     def _submit(self, kind: str, body: bytes) -> str:
         """Queues a job on the current weights, and returns its id on the main rank."""

@@ -11,7 +11,7 @@ from safetensors.numpy import load, save
 from mmrl.core.errors import UserError
 from mmrl.core.segment import EncodedPrompt
 from mmrl.inference.sampling import Sampling
-from mmrl.models.family import EngineInputs
+from mmrl.models.family import EngineInputs, Family
 from mmrl.models.policy import Policy
 from mmrl_kernels.softmax import BANNED
 
@@ -53,6 +53,10 @@ class Request:
     key: str = ""  # names it among the running requests of episodes
     affinity: int = 0  # equal for the requests of one group's episodes, which should share an engine's cache
 
+    @classmethod
+    def of(cls, family: Family, prompt: EncodedPrompt, seed: int) -> "Request":
+        return cls(family.engine_inputs(prompt), list(prompt.ids), seed)
+
 
 def banned_ids(policy: Policy) -> list[int]:
     """Returns the ids that may never be sampled: media placeholders, and those past the end of the tokenizer."""
@@ -63,10 +67,7 @@ def banned_ids(policy: Policy) -> list[int]:
 
 
 def make_requests(policy: Policy, prompts: Sequence[EncodedPrompt], sampling: Sampling) -> list[Request]:
-    return [
-        Request(policy.family.engine_inputs(prompt), list(prompt.ids), sampling.seeds[number])
-        for number, prompt in enumerate(prompts)
-    ]
+    return [Request.of(policy.family, prompt, sampling.seeds[number]) for number, prompt in enumerate(prompts)]
 
 
 def encode_requests(requests: Sequence[Request], rules: Rules) -> bytes:

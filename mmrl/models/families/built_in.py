@@ -2,6 +2,7 @@
 
 from mmrl.models.families.gemma3 import Gemma3
 from mmrl.models.families.gemma4 import Gemma4
+from mmrl.models.families.gemma4_unified import Gemma4Unified
 from mmrl.models.families.internvl import InternVL
 from mmrl.models.families.qwen2_5_vl import Qwen25VL
 from mmrl.models.families.qwen2_vl import Qwen2VL
@@ -13,6 +14,7 @@ from mmrl.models.sharing_family import SharingFamily
 BUILT_IN: list[type[SharingFamily]] = [
     Gemma3,
     Gemma4,
+    Gemma4Unified,
     InternVL,
     Qwen2VL,
     Qwen25VL,

@@ -43,9 +43,9 @@ class Gemma3(FixedTiles):
         """transformers starts the connector at zero, which would hide every image."""
         model.model.multi_modal_projector.mm_input_projection_weight.normal_(std=0.1)
 
-    def weight_for_vllm(self, name: str, weight: Tensor) -> tuple[str, Tensor]:
+    def as_published(self, name: str, weight: Tensor) -> tuple[str, Tensor]:
         """The files have one more level in the encoder's names."""
-        return re.sub(r"\.vision_tower\.(?!vision_model\.)", ".vision_tower.vision_model.", name), weight
+        return re.sub(r"\bvision_tower\.(?!vision_model\.)", "vision_tower.vision_model.", name), weight
 
     @property
     def feature_ids(self) -> list[int]:

@@ -13,11 +13,11 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers.models.gemma4.image_processing_gemma4 import get_aspect_ratio_preserving_size
 
+from mmrl.config.model import VideoConfig
 from mmrl.core.errors import UserError
 from mmrl.core.pixels import Normalisation
 from mmrl.core.sample import Message
 from mmrl.core.segment import EncodedPrompt, Media, Segment
-from mmrl.core.video import Clip, ResizedMedia
 from mmrl.models.families.gemma3 import TINY_WINDOW, tiny_gemma_tokenizer
 from mmrl.models.families.tiny import TINY_TILE_ENCODER, tiny_template, tiny_text_config
 from mmrl.models.family import MARKERS, EngineInputs, Size
@@ -50,41 +50,22 @@ class Gemma4(SharingFamily):
     @classmethod
     def tiny(cls) -> tuple[Any, Any]:
         """It has the features of the small checkpoints and those of the large ones together."""
-        tokenizer = tiny_gemma_tokenizer("<|turn>", "<turn|>", _ROLES, "<|video|>", "<|channel>", "<channel|>")
-        processor = transformers.Gemma4Processor(
+        processor = tiny_processor(
+            transformers.Gemma4Processor,
             feature_extractor=transformers.Gemma4AudioFeatureExtractor(),
             image_processor=transformers.Gemma4ImageProcessor(),
             video_processor=transformers.Gemma4VideoProcessor(),
-            tokenizer=tokenizer,
-            chat_template="<bos>" + tiny_template("<|turn>", "<turn|>", image="<|image|>", video="<|video|>"),
         )
-        text = tiny_text_config(tokenizer)
+        encoder = {"num_key_value_heads": 2, "head_dim": 32, "position_embedding_size": 512}
+        encoder["default_output_length"] = 280  # only vLLM reads it
+        settings = tiny_settings(processor, TINY_TILE_ENCODER | encoder)
+        text = settings["text_config"]
         text |= {
-            "pad_token_id": 0,  # as in the published checkpoints, which vLLM takes for granted
-            "num_hidden_layers": 4,
-            "layer_types": ["sliding_attention", "full_attention"] * 2,
-            "sliding_window": TINY_WINDOW,
-            "head_dim": 32,
-            "global_head_dim": 64,
-            "attention_k_eq_v": True,
-            "num_global_key_value_heads": 1,
             "num_kv_shared_layers": 2,
             "hidden_size_per_layer_input": 16,
             "vocab_size_per_layer_input": text["vocab_size"],
-            "use_bidirectional_attention": "vision",
-            "final_logit_softcapping": 5.0,
         }
-        encoder = {"num_key_value_heads": 2, "head_dim": 32, "position_embedding_size": 512}
-        encoder["default_output_length"] = 280  # only vLLM reads it
-        token = tokenizer.convert_tokens_to_ids
-        architecture = transformers.Gemma4Config(
-            text_config=text,
-            vision_config=TINY_TILE_ENCODER | encoder,
-            video_token_id=processor.video_token_id,
-            eoa_token_index=token(_ROLES["eoa_token"]),
-            **{f"{role}_id": token(name) for role, name in _ROLES.items() if role != "eoa_token"},
-        )
-        return architecture, processor
+        return transformers.Gemma4Config(**settings), processor
 
     @classmethod
     def initialise_tiny(cls, model: Any) -> None:
@@ -97,22 +78,28 @@ class Gemma4(SharingFamily):
         """Fills the largest budget within `max_pixels`, as the processor would, so a small picture is enlarged."""
         vision = self.architecture.vision_config
         patches = self._budget(max_pixels) * vision.pooling_kernel_size**2
-        width, height = size
-        # Rounding changes the shape a little. vLLM applies the rule once more, so it must then change nothing.
-        while True:
-            fitted = get_aspect_ratio_preserving_size(
-                height, width, vision.patch_size, patches, vision.pooling_kernel_size
-            )
-            if fitted == (height, width):
-                return width, height
-            height, width = fitted
-
-    def resize(self, images: Sequence[Image.Image], clips: Sequence[Clip]) -> ResizedMedia:
-        frame_pixels = min(self.limits.video.max_pixels, _FRAME_BUDGET * self._token_pixels)
-        return ResizedMedia(
-            [self.resized(image, self.limits.max_pixels) for image in images],
-            [replace(clip, frames=[self.resized(frame, frame_pixels) for frame in clip.frames]) for clip in clips],
+        height, width = get_aspect_ratio_preserving_size(
+            size[1], size[0], vision.patch_size, patches, vision.pooling_kernel_size
         )
+        return width, height
+
+    def resized(self, image: Image.Image, max_pixels: int, min_pixels: int | None = None) -> Image.Image:
+        """Returns a picture that the processor brings to the size that it would give the original.
+
+        That cannot always be the size itself: rounding changes the shape, and vLLM applies the rule once more.
+        """
+        size = self.fit(image.size, max_pixels)
+        if self._has_a_budget(max_pixels) and self.fit(size, max_pixels) != size:
+            scale = min(1.0, 2 * size[0] / image.width)
+            similar = round(image.width * scale), max(1, round(image.height * scale))
+            size = similar if self.fit(similar, max_pixels) == size else image.size
+        return image.resize(size, Image.Resampling.BICUBIC)
+
+    @property
+    def frame_pixels(self) -> int:
+        """The default limit suits other families, and lies below the one budget that Gemma 4 knows for a frame."""
+        limit = self.limits.video.max_pixels
+        return limit if limit < VideoConfig().max_pixels else _FRAME_BUDGET * self._token_pixels
 
     def template_content(self, message: Message) -> Any:
         """The first published templates print a system message as it is, even if it is a list of parts."""
@@ -125,20 +112,29 @@ class Gemma4(SharingFamily):
         return text.replace("<|channel>thought", "<think>").replace("<channel|>", "</think>")
 
     def run_processor(self, processor: Any, text: str, media: dict[str, Any]) -> dict[str, Tensor]:
-        return super().run_processor(self._limited, text, media | {"do_resize": False} if media else {})
+        if media:  # the processor would enlarge a picture that is below its smallest budget
+            media = media | {
+                "images_kwargs": {"do_resize": self._has_a_budget(self.limits.max_pixels)},
+                "videos_kwargs": {"do_resize": self._has_a_budget(self.frame_pixels)},
+            }
+        return super().run_processor(self._limited, text, media)
 
     def pixels_read(self, media: Media) -> float:
         """The processor's padding never reaches the encoder."""
-        return sum(picture.width * picture.height for picture in media.pictures)
+        return sum(patch_counts(media)) * self.patch_side**2
 
     def engine_inputs(self, prompt: EncodedPrompt) -> EngineInputs:
-        if prompt.media and prompt.media.videos:
-            self._require_a_budget("model.video.max_pixels", self.limits.video.max_pixels)
         options = {"max_soft_tokens": self._limited.image_processor.max_soft_tokens}
         return replace(super().engine_inputs(prompt), processor_options=options)
 
     def check_for_vllm(self) -> None:
-        self._require_a_budget("model.max_pixels", self.limits.max_pixels)
+        least = _BUDGETS[0] * self._token_pixels
+        for key, pixels in [
+            ("model.max_pixels", self.limits.max_pixels),
+            ("model.video.max_pixels", self.frame_pixels),
+        ]:
+            if not self._has_a_budget(pixels):
+                raise UserError(f"vLLM gives Gemma 4 at least {_BUDGETS[0]} tokens a picture; raise {key} to {least}")
 
     def most_video_tokens(self) -> int:
         return self.limits.video.max_frames * (_FRAME_BUDGET + _TIMESTAMP_TOKENS)
@@ -149,16 +145,20 @@ class Gemma4(SharingFamily):
         processor.video_processor.max_soft_tokens = _FRAME_BUDGET
         return processor
 
+    @property
+    def patch_side(self) -> int:
+        """Returns the side in pixels of the patches that the processor cuts."""
+        return int(self.architecture.vision_config.patch_size)
+
     @cached_property
     def normalisations(self) -> dict[str, Normalisation]:
-        channels = torch.arange(3).repeat(self.architecture.vision_config.patch_size**2)
+        channels = torch.arange(3).repeat(self.patch_side**2)
         return {
             "pixel_values": Normalisation.of(self.processor.image_processor, channels),
             "pixel_values_videos": Normalisation.of(self.processor.video_processor, channels),
         }
 
     def features(self, model: Any, segments: Sequence[Segment]) -> list[Tensor]:
-        """Runs all pictures in one call, padded only to the largest of them."""
         patches = []
         positions = []
         for segment in segments:
@@ -167,23 +167,26 @@ class Gemma4(SharingFamily):
                 # Older transformers gives the videos a dimension of their own.
                 padded = segment.media.inputs[_POSITIONS[name]].flatten(0, -3)
                 pixels = segment.media.input_for(name, model.device, model.dtype).flatten(0, -3)
-                for number, count in enumerate(_patch_counts(padded)):
+                for number, count in enumerate(_unpadded_lengths(padded)):
                     patches.append(pixels[number, :count])
                     positions.append(padded[number, :count])
+        return self.in_text_order(self.encode_patches(model, patches, positions), segments)
+
+    def encode_patches(self, model: Any, patches: list[Tensor], positions: list[Tensor]) -> Tensor:
+        """Runs all pictures in one call, padded only to the largest of them."""
         encoded = model.model.vision_tower(
             pixel_values=pad_sequence(patches, batch_first=True),
             pixel_position_ids=upload(pad_sequence(positions, batch_first=True, padding_value=-1), model.device),
         )
-        return self.in_text_order(model.model.embed_vision(encoded.last_hidden_state), segments)
+        rows: Tensor = model.model.embed_vision(encoded.last_hidden_state)
+        return rows
 
     def encoder_flops(self, model: Any, media: Media) -> float:
         vision = self.architecture.vision_config
         per_patch = flops_per_row(model.model.vision_tower)
         per_patch += flops_per_row(model.model.embed_vision) / vision.pooling_kernel_size**2
         per_pair = 4 * vision.num_hidden_layers * vision.num_attention_heads * vision.head_dim
-        names = [name for name in _POSITIONS.values() if name in media.inputs]
-        counts = [count for name in names for count in _patch_counts(media.inputs[name])]
-        return float(sum(count * (per_patch + count * per_pair) for count in counts))
+        return float(sum(count * (per_patch + count * per_pair) for count in patch_counts(media)))
 
     @cached_property
     def _limited(self) -> Any:
@@ -199,13 +202,45 @@ class Gemma4(SharingFamily):
         tokens = max_pixels // self._token_pixels
         return max((budget for budget in _BUDGETS if budget <= tokens), default=tokens)
 
-    def _require_a_budget(self, key: str, max_pixels: int) -> None:
-        least = _BUDGETS[0] * self._token_pixels
-        if max_pixels < least:
-            raise UserError(f"vLLM gives Gemma 4 at least {_BUDGETS[0]} tokens a picture; raise {key} to {least}")
+    def _has_a_budget(self, max_pixels: int) -> bool:
+        return self._budget(max_pixels) in _BUDGETS
 
 
-def _patch_counts(positions: Tensor) -> list[int]:
-    """Counts each picture's patches, without the padding that follows them."""
+def patch_counts(media: Media) -> list[int]:
+    """Counts each picture's patches."""
+    names = [name for name in _POSITIONS.values() if name in media.inputs]
+    return [count for name in names for count in _unpadded_lengths(media.inputs[name])]
+
+
+def _unpadded_lengths(positions: Tensor) -> list[int]:
     counts: list[int] = (positions[..., 0] >= 0).sum(-1).flatten().tolist()
     return counts
+
+
+def tiny_processor(processor_class: Any, **parts: Any) -> Any:
+    tokenizer = tiny_gemma_tokenizer("<|turn>", "<turn|>", _ROLES, "<|video|>", "<|channel>", "<channel|>")
+    template = "<bos>" + tiny_template("<|turn>", "<turn|>", image="<|image|>", video="<|video|>")
+    return processor_class(tokenizer=tokenizer, chat_template=template, **parts)
+
+
+def tiny_settings(processor: Any, vision: dict[str, Any]) -> dict[str, Any]:
+    text = tiny_text_config(processor.tokenizer) | {
+        "pad_token_id": 0,  # as in the published checkpoints, which vLLM takes for granted
+        "num_hidden_layers": 4,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "sliding_window": TINY_WINDOW,
+        "head_dim": 32,
+        "global_head_dim": 64,
+        "attention_k_eq_v": True,
+        "num_global_key_value_heads": 1,
+        "use_bidirectional_attention": "vision",
+        "final_logit_softcapping": 5.0,
+    }
+    token = processor.tokenizer.convert_tokens_to_ids
+    return {
+        "text_config": text,
+        "vision_config": vision,
+        "video_token_id": processor.video_token_id,
+        "eoa_token_index": token(_ROLES["eoa_token"]),
+        **{f"{role}_id": token(name) for role, name in _ROLES.items() if role != "eoa_token"},
+    }

@@ -84,9 +84,9 @@ class Qwen3VLMoe(Qwen3VL):
         settings = _tiny_settings(processor, **TINY_EXPERTS, norm_topk_prob=True)  # only vLLM reads the last
         return transformers.Qwen3VLMoeConfig(**settings), processor
 
-    def weight_for_vllm(self, name: str, weight: Tensor) -> tuple[str, Tensor]:
+    def as_published(self, name: str, weight: Tensor) -> tuple[str, Tensor]:
         """The files hold each expert's matrices as `[inputs, outputs]`."""
-        return name, weight.mT.contiguous() if ".mlp.experts." in name else weight
+        return name, weight.mT if ".mlp.experts." in name else weight
 
 
 def tiny_qwen3_processor(**parts: Any) -> Any:

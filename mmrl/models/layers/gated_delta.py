@@ -32,7 +32,7 @@ class GatedDeltaLayers(LlamaLayers):
         )
         kinds = list(enumerate(text_config.layer_types))
         self.shapes = LayerShapes(
-            attention={number: attention_shape(text_config) for number, kind in kinds if kind == _ATTENDING},
+            attention={number: attention_shape(text_config, number) for number, kind in kinds if kind == _ATTENDING},
             recurrence={number: self._delta_shape for number, kind in kinds if kind == _RECURRENT},
         )
 

@@ -100,10 +100,8 @@ class Gemma3Layers(LayerStack):
 
     def _shape(self, number: int) -> AttentionShape:
         is_sliding = self.text_config.layer_types[number] == _SLIDING
-        return replace(self._heads(number), window=self.text_config.sliding_window if is_sliding else None)
-
-    def _heads(self, number: int) -> AttentionShape:
-        return attention_shape(self.text_config)
+        window = self.text_config.sliding_window if is_sliding else None
+        return replace(attention_shape(self.text_config, number), window=window)
 
     def _kinds_that_see_whole_pictures(self) -> Collection[str]:
         return _SLIDING, _FULL
@@ -136,14 +134,11 @@ class Gemma4Layers(Gemma3Layers):
         key_sources = {number: last_of_kind[kinds[number]] for number in range(lenders, len(kinds))}
         self.shapes = replace(self.shapes, key_sources=key_sources)
 
-    def _heads(self, number: int) -> AttentionShape:
-        return attention_shape(self.text_config.per_layer_config[number])
-
     def _kinds_that_see_whole_pictures(self) -> Collection[str]:
         return [_SLIDING] if self.text_config.use_bidirectional_attention == "vision" else []
 
     def _layer_embeddings(self, decoder: Any, ids: Tensor, hidden: Tensor) -> list[Tensor | None]:
-        if not self.text_config.hidden_size_per_layer_input:
+        if not getattr(self.text_config, "hidden_size_per_layer_input", 0):
             return super()._layer_embeddings(decoder, ids, hidden)
         return list(decoder.project_per_layer_inputs(hidden, decoder.get_per_layer_inputs(ids, None)).unbind(1))
 
@@ -155,7 +150,7 @@ class Gemma4Layers(Gemma3Layers):
 
     def _second_half(self, layer: Any, hidden: Tensor, embedding: Tensor | None) -> Tensor:
         update = layer.mlp(layer.pre_feedforward_layernorm(hidden))
-        if layer.enable_moe_block:
+        if hasattr(layer, "experts"):
             _, shares, chosen = layer.router(hidden)
             routed = layer.experts(layer.pre_feedforward_layernorm_2(hidden), chosen, shares)
             update = layer.post_feedforward_layernorm_1(update) + layer.post_feedforward_layernorm_2(routed)

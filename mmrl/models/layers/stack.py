@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from mmrl_kernels.elementwise import Elementwise
 from mmrl_kernels.paged_cache import AttentionShape
 from mmrl_kernels.recurrence import DeltaInputs, DeltaShape
+from mmrl_kernels.varlen import WIDEST_FLASH_HEAD
 
 _Result = TypeVar("_Result")
 
@@ -27,7 +28,7 @@ class LayerShapes:
     @classmethod
     def uniform(cls, text_config: Any) -> "LayerShapes":
         """Returns the shapes of a model in which every layer attends to all earlier tokens."""
-        return cls(dict.fromkeys(range(text_config.num_hidden_layers), attention_shape(text_config)))
+        return cls({number: attention_shape(text_config, number) for number in range(text_config.num_hidden_layers)})
 
     @property
     def cached(self) -> dict[int, AttentionShape]:
@@ -35,11 +36,19 @@ class LayerShapes:
         return {layer: shape for layer, shape in self.attention.items() if layer not in self.key_sources}
 
     @property
+    def has_unlike_layers(self) -> bool:
+        """Tells whether some layer has a sliding window, or other or wider heads than the fast kernels take."""
+        first, *others = self.attention.values()
+        return bool(first.window) or first.head_size > WIDEST_FLASH_HEAD or any(other != first for other in others)
+
+    @property
     def cached_values_per_token(self) -> int:
         return sum(2 * shape.key_heads * shape.head_size for shape in self.cached.values())
 
 
-def attention_shape(text_config: Any) -> AttentionShape:
+def attention_shape(text_config: Any, layer: int) -> AttentionShape:
+    if getattr(text_config, "is_heterogeneous", False):
+        text_config = text_config.per_layer_config[layer]
     heads = text_config.num_attention_heads
     key_heads = getattr(text_config, "num_key_value_heads", None) or heads
     head_size = getattr(text_config, "head_dim", None) or text_config.hidden_size // heads

@@ -1,0 +1,34 @@
+"""Rounds trained weights to bfloat16 without losing their training."""
+
+import torch
+from torch import Tensor
+
+from mmrl.core.seeds import derive_seed
+from mmrl_kernels.transfer import upload
+
+_CUT_BITS = 16  # bfloat16 is float32 without these
+_ROWS_AT_ONCE = 1 << 14  # bounds the scratch memory for an LM head
+
+
+def rounded(exact: Tensor, dtype: torch.dtype, name: str) -> Tensor:
+    """Returns a float32 weight in `dtype`, by stochastic rounding, so that each value is right on average.
+
+    A pretrained weight lies on bfloat16's grid, and a few steps move it by far less than half the way to its neighbour.
+    Rounding to the nearest would put it back. The draw depends on `name` alone, so every rank, device and step gets the
+    same one.
+    """
+    if dtype != torch.bfloat16 or exact.dtype != torch.float32:
+        return exact.to(dtype)
+    bits = exact.contiguous().view(torch.int32).view(len(exact) if exact.ndim else 1, -1)
+    # A row's random bits XOR a column's are uniform and pairwise independent, and that fixes a matmul's mean and
+    # variance. Unlike a whole matrix of them, they are cheap to draw on the host.
+    generator = torch.Generator().manual_seed(derive_seed(0, name))
+    by_row, by_column = (
+        upload(torch.randint(1 << _CUT_BITS, (size,), generator=generator, dtype=torch.int32), exact.device)
+        for size in bits.shape
+    )
+    parts = []
+    for rows, noise in zip(bits.split(_ROWS_AT_ONCE), by_row.split(_ROWS_AT_ONCE), strict=True):
+        cut = (noise[:, None] ^ by_column).add_(rows).bitwise_and_(-1 << _CUT_BITS)
+        parts.append(cut.view(torch.float32).to(dtype))
+    return torch.cat(parts).view(exact.shape)
