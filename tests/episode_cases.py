@@ -145,7 +145,7 @@ def play_scripts(scripts, *overrides, family="qwen2.5-vl"):
         left = [deque(script) for script in scripts]
 
         def write(place):
-            ids = actor.family.encode_reply(left[place.member].popleft())
+            ids = actor.family.encode_reply(left[place.member].popleft(), prompt.segment.options)
             limit = sampling.max_new_tokens
             environment.take_turn(place, Segment.of_turn(ids[:limit], [0.0] * len(ids[:limit]), len(ids) > limit))
 

@@ -123,7 +123,9 @@ def select_kernels(device: torch.device, dtype: torch.dtype, shape: ModelShape |
         if shape.recurrence and importlib.util.find_spec("fla"):
             candidates["recurrence"] = [FLA]
         elif shape.recurrence:
-            passed_over.append(f"the gated-delta layers train in plain torch, which is slower; pip install {FLA}")
+            passed_over.append(
+                f"the gated-delta layers train in plain torch, which is slower; the extra `fla` installs {FLA}"
+            )
     elif os.environ.get(INTERPRET) != "1":
         fault = onednn_fault() if has_onednn(torch.empty(0, device=device, dtype=dtype)) else None
         return Kernels(fallbacks=(f"oneDNN is not used: {fault}",) if fault else ())

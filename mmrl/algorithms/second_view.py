@@ -25,7 +25,8 @@ def with_pictures(prompt: PreparedPrompt, change: Callable[[Image], Image], fami
     media = prompt.resized_media
     clips = [replace(clip, frames=[change(frame) for frame in clip.frames]) for clip in media.clips]
     media = replace(media, images=[change(image) for image in media.images], clips=clips)
-    return replace(prompt, resized_media=media, segment=family.encode_resized(prompt.messages, media), is_view=True)
+    segment = family.encode_resized(prompt.messages, media, prompt.segment.options)
+    return replace(prompt, resized_media=media, segment=segment, is_view=True)
 
 
 def rescored(looks: Sequence[Look], model: ViewModel, services: Services) -> list[list[ViewResult]]:
@@ -60,7 +61,9 @@ def continued(
             reasoning = _END_OF_REASONING.match(completion.text)
             if not reasoning or not is_wanted(completion, scores):
                 continue
-            segment = actor.family.encode_resized(prompt.messages, prompt.resized_media, reply=reasoning[0])
+            options = prompt.segment.options
+            reply = actor.family.own_words(reasoning[0], options)
+            segment = actor.family.encode_resized(prompt.messages, prompt.resized_media, options, reply)
             if len(segment) > limit:
                 results[number][place] = ViewResult(text=reasoning[0])
                 too_long += 1

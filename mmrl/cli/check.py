@@ -30,6 +30,7 @@ from mmrl.rollout.actor import check_stage
 from mmrl.rollout.loader import sweep
 from mmrl.rollout.recorded import ideal_episode
 from mmrl.rollout.single_turn import refuse_single_turn_settings
+from mmrl.rollout.transcript import Transcript
 from mmrl.scoring.scorer import Scorer, find_answer, has_judge
 from mmrl.scoring.session import Session
 
@@ -151,9 +152,9 @@ class _Checker:
             return None
         task = self._router.tasks[prompt.sample.task]
         if has_respond(task):
-            media = prompt.resized_media
+            transcript = Transcript(self._family, self._config, prompt.resized_media, prompt.segment.options)
             sample = replace(prompt.sample, completion=None)
-            episode = ideal_episode(task.target, task, sample, prompt.context, media, self._family, self._config)
+            episode = ideal_episode(task.target, task, sample, prompt.context, transcript, self._config.rollout)
             completion = episode.completion()
         else:
             completion = Completion(task.target(prompt.sample, prompt.context))

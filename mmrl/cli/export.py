@@ -18,13 +18,14 @@ from mmrl.config.validation import validate
 from mmrl.core.console import notice, printable
 from mmrl.core.errors import UserError
 from mmrl.models.adapters import merged
+from mmrl.models.chat_format import set_thinking_default
 from mmrl.models.family import Family
 from mmrl.models.loading import load_adapter, load_base, load_family, load_weights
 from mmrl.models.published import save_as_published
 from mmrl.models.quantize import MERGED_FROM_4_BITS, unpack_layers
 from mmrl.models.rounding import rounded
 from mmrl.models.trainable import choose_trainable
-from mmrl.reporting.card_usage import usage_section
+from mmrl.reporting.card_usage import example_prompts, usage_section
 from mmrl.reporting.model_card import MARK, model_card
 from mmrl.run.checkpoints import Checkpoint
 from mmrl.run.folder import follow_umask, read_metrics
@@ -68,7 +69,6 @@ def export_run(run: Path, output: Path, step: str, as_adapter: bool, dtype: str 
             save_as_published(merged(peft_model), family, {}, folder)
         else:
             save_as_published(model, family, trained_weights, folder)
-        family.limited_processor().save_pretrained(folder)
         card = model_card(checkpoint.state, config, family, read_metrics(run, checkpoint.step), as_adapter)
         usage_lines = _save_usage(checkpoint, family, folder, output.absolute().name)
         (folder / "README.md").write_text("\n".join([card.rstrip(), *usage_lines, ""]), encoding="utf-8")
@@ -76,7 +76,7 @@ def export_run(run: Path, output: Path, step: str, as_adapter: bool, dtype: str 
 
 
 def _save_usage(checkpoint: Checkpoint, family: Family, folder: Path, name: str) -> list[str]:
-    """Saves what `mmrl predict` needs, and returns the model card's lines on using the model."""
+    """Saves the processor and what `mmrl predict` needs, and returns the model card's lines on using the model."""
     whole = validate(Config, checkpoint.values)
     config = stage_of_step(stages_of(whole), checkpoint.step).config
     if config.plugins:
@@ -92,7 +92,13 @@ def _save_usage(checkpoint: Checkpoint, family: Family, folder: Path, name: str)
             (folder / PLUGIN_FOLDER).mkdir(exist_ok=True)
             shutil.copyfile(plugin, folder / PLUGIN_FOLDER / plugin.name)
             notice(f"The export has a copy of {plugin.name} in {PLUGIN_FOLDER}/. Remove it if it is not to be shared.")
-    return usage_section(config, family, usual_rows, name)
+    examples = example_prompts(config, family, usual_rows)
+    processor = family.limited_processor()
+    switches = {prompt.segment.options.thinking for prompt in examples} - {None}
+    if switches:  # so that a server asks as training did
+        set_thinking_default(processor, any(switches))
+    processor.save_pretrained(folder)
+    return usage_section(config, family, examples, name)
 
 
 def _check_destination(output: Path, force: bool) -> None:

@@ -137,7 +137,7 @@ class DataConfig(ConfigSection):
     """Adapts the sources' weights to the rewards."""
     augment: Annotated[list[AugmentationConfig], BeforeValidator(_as_list)] = Field(default_factory=list)
     """Lists changes to the training images, which [move the labels too](data.md#augmentation)."""
-    prompt_version: Literal[1, 2] = 2
+    prompt_version: Literal[1, 2, 3] = 3
     """Picks the built-in prompts' [wording](tasks.md#prompt-versions). A run that has a checkpoint keeps its own."""
     max_prompt_tokens: PositiveInt | None = None
     """A longer prompt is skipped as a bad row, never cut. The default is the context length less `max_new_tokens`."""

@@ -64,7 +64,7 @@ class ModelConfig(ConfigSection):
     quantize: Literal["nf4"] | None = None
     """Holds the language model's frozen linear layers in 4 bits (QLoRA). It needs `lora`, and bitsandbytes."""
     enable_thinking: bool | None = None
-    """Sets the switch of that name in a chat template such as Qwen3.5's. The default is the template's own."""
+    """Sets the switch of that name in a chat template such as Qwen3.5's. By default, each task's `thinking` does."""
 
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:

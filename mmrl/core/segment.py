@@ -81,12 +81,24 @@ class Segment:
         return self.ids, self.loss_mask, self.positions.numpy().tobytes(), self.media.key if self.media else None
 
 
+@dataclass(frozen=True)
+class TemplateOptions:
+    """What the chat template is told besides the messages."""
+
+    thinking: bool | None = None  # for a template that has such a switch; None leaves it as it is
+    tools: tuple[Mapping[str, Any], ...] = ()  # the schemas, for a template that offers them in a format of its own
+
+
+AS_PUBLISHED = TemplateOptions()
+
+
 @dataclass(eq=False, kw_only=True)
 class EncodedPrompt(Segment):
     """A segment that a processor made from chat messages: a prompt, or what comes back in an episode."""
 
     text: str  # as the chat template wrote it, with one placeholder for each image and video
     token_inputs: dict[str, Tensor]  # the processor's other inputs, such as the attention mask, as a batch of one
+    options: TemplateOptions = AS_PUBLISHED
     stand_in_tokens: int = 0  # at the start of `text`, which stood for the episode so far and are not in `ids`
     media_so_far: Media | None = None  # the whole episode's, for a model outside mmrl's families
 

@@ -11,12 +11,13 @@ from pydantic.json_schema import GenerateJsonSchema
 
 from mmrl.core.section import Section
 from mmrl.core.settings import settings_model
+from mmrl.core.tool_calls import ToolCall
 
 _FILLED_PARAMETERS = 2  # the sample and the context
 _SETTINGS = "settings"  # the parameter that the config fills, and not the model
 # Qwen3-VL and DeepEyes were trained to call `zoom` by this name, and with these names for its arguments.
 _QWEN_ZOOM = "image_zoom_in_tool"
-_QWEN_ZOOM_ARGUMENTS = {"img_idx": "image", "bbox": "bbox_2d"}
+_QWEN_ZOOM_ARGUMENTS = {"img_idx": "image", "bbox": "bbox_2d", "label": None}
 
 
 class ToolUse(Section):
@@ -36,7 +37,7 @@ class ToolUse(Section):
     def tool_schema(self) -> dict[str, Any]:
         """Returns the tool as a chat template takes it."""
         description = (inspect.getdoc(self.function) or "").partition("\n\n")[0].replace("\n", " ")
-        parameters = _arguments_model(self.function).model_json_schema(schema_generator=_ShortSchema)
+        parameters = _arguments_schema(self.function)
         parameters = {key: value for key, value in parameters.items() if key not in ("title", "additionalProperties")}
         function = {"name": self.name, "description": description, "parameters": parameters}
         return {"type": "function", "function": function}
@@ -89,6 +90,11 @@ def _arguments_model(function: Callable[..., Any]) -> type[Section]:
     return create_model("Arguments", __base__=Section, **fields)
 
 
+@lru_cache(maxsize=256)
+def _arguments_schema(function: Callable[..., Any]) -> Mapping[str, Any]:
+    return _arguments_model(function).model_json_schema(schema_generator=_ShortSchema)
+
+
 def _require_a_list(uses: Any) -> Any:
     if not isinstance(uses, list | tuple):
         raise ValueError("should be a list, such as [zoom, {name: frames, count: 8}]")
@@ -122,8 +128,28 @@ def own_name(name: str, known: Collection[str]) -> str:
     return "zoom" if name == _QWEN_ZOOM and name not in known else name
 
 
-def own_arguments(name: str, arguments: Mapping[str, Any], use: ToolUse) -> Mapping[str, Any]:
-    """Returns the arguments of a call to `name` under the names that the tool has for them."""
-    if name == use.name:
-        return arguments
-    return {_QWEN_ZOOM_ARGUMENTS.get(key, key): value for key, value in arguments.items() if key != "label"}
+def own_arguments(call: ToolCall, use: ToolUse) -> Mapping[str, Any]:
+    """Returns a call's arguments under the names that the tool has for them."""
+    known = _arguments_schema(use.function)["properties"]
+    strings = {key: text for key, text in call.texts.items() if _takes_text(known.get(key, {}), call.arguments[key])}
+    arguments = {**call.arguments, **strings}
+    if use.name == "zoom":
+        for theirs, ours in _QWEN_ZOOM_ARGUMENTS.items():
+            if theirs in arguments and theirs not in known:
+                value = arguments.pop(theirs)
+                arguments |= {ours: value} if ours else {}
+    return arguments
+
+
+def least_pixels(name: str) -> int:
+    """Returns the `min_pixels` that a tool has declared for its images, or 0."""
+    from mmrl.core.registry import TOOLS
+
+    name = own_name(name, TOOLS.known)
+    return getattr(TOOLS.get(name), "min_pixels", 0) if name in TOOLS.known else 0
+
+
+def _takes_text(schema: Mapping[str, Any], value: Any) -> bool:
+    """Tells whether a parameter wants the text of an XML value, and not what that would be as JSON."""
+    types = {choice.get("type") for choice in schema.get("anyOf", [schema])}
+    return types == {"string"} or (types == {"string", "null"} and value is not None)

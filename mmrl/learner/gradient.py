@@ -19,7 +19,6 @@ from mmrl.learner.objective import EntropyFilter, Objective
 from mmrl.learner.packing import PackedGroup, cost, merge_copies, pack, token_count
 from mmrl.learner.passes import MicroBatch, forward_only, run_micro_batches
 from mmrl.learner.train_batch import TrainBatch
-from mmrl.models.activations import Activations
 from mmrl.models.policy import Policy
 
 _Result = TypeVar("_Result")
@@ -44,8 +43,7 @@ class GradientPass:
         self._external_sampler = external_sampler
         self._objective = Objective(policy, config, cluster, external_sampler)
         self._budget = config.train.micro_batch_tokens  # halved whenever memory runs out
-        activations = Activations.of(policy.family, policy.dtype.itemsize, config.train.gradient_checkpointing)
-        self._copy_cost = activations.copy_cost if policy.shares_prompts else lambda _: 0.0
+        self._copy_cost = policy.copy_cost
 
     def pack(self, groups: Sequence[RolloutGroup]) -> TrainBatch:
         """Merges equal trajectories, moves groups between ranks to even out their tokens, and makes micro-batches."""

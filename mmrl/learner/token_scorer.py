@@ -41,12 +41,13 @@ class TokenScorer:
         for prompt, prompt_turns in zip(prompts, turns, strict=True):
             segment = prompt.segment
             if model == "teacher":  # it may lay its images out in another way
-                segment = policy.family.encode(prompt.messages, prompt.resized_media.images, prompt.resized_media.clips)
+                media = prompt.resized_media
+                segment = policy.family.encode(prompt.messages, media.images, media.clips, segment.options)
             distinct = {turn.ids: _whole(turn) for turn in prompt_turns}
             groups.append(PackedGroup(segment, list(distinct.values())))
             distinct_turns.append(distinct)
 
-        micro_batches = pack(groups, actor.config.train.micro_batch_tokens)
+        micro_batches = pack(groups, actor.config.train.micro_batch_tokens, policy.copy_cost)
         if policy.sharding.lockstep:
             micro_batches = padded(micro_batches, policy, actor.cluster)
         objective = Objective(policy, actor.config, actor.cluster, external_sampler=False)

@@ -8,11 +8,12 @@ from typing import Any
 
 from mmrl.core.errors import UserError
 from mmrl.core.sample import IMAGE_MARKER, VIDEO_MARKER, Message
-from mmrl.core.segment import EncodedPrompt, Media
+from mmrl.core.segment import AS_PUBLISHED, EncodedPrompt, Media, TemplateOptions
 from mmrl.core.tool_calls import CALL_TAGS, RESULT_TAGS
 from mmrl.core.turns import Turn
 from mmrl.core.video import ResizedMedia
-from mmrl.models.family import MARKERS, Family, defused
+from mmrl.models.chat_format import MARKERS, defused
+from mmrl.models.family import Family
 
 _TAGS = re.compile("|".join([*CALL_TAGS, *RESULT_TAGS]))
 _STAND_INS = Message("user", "?"), Message("assistant", "REPLY")
@@ -31,15 +32,23 @@ def tool_listing(family: Family, schemas: Sequence[Mapping[str, Any]]) -> str:
     return defused(MARKERS, listing)
 
 
-def encode_observation(family: Family, turns: Sequence[Turn], resized: ResizedMedia, last_id: int) -> EncodedPrompt:
+def encode_observation(
+    family: Family, results: Sequence[tuple[str, Turn]], resized: ResizedMedia, last_id: int, options: TemplateOptions
+) -> EncodedPrompt:
     """Returns all that the chat template puts between a turn of the model's, which ends in `last_id`, and its next.
 
-    The model's own tokens are never written again, since a tokenizer would not always give the same ids. A stand-in
-    takes their place, and is cut off afterwards. Results go in a user's turn, as Qwen's templates put them, and never
-    under the role `tool`, for which many templates drop the images.
+    `results` holds each turn that has come back, with the name that the model called. The model's own tokens are never
+    written again, since a tokenizer would not always give the same ids. A stand-in takes their place, and is cut off.
     """
-    content = "\n".join(map(_content, turns))
-    whole = family.encode_resized([*_STAND_INS, Message("user", content)], resized)
+    results = [(_encodable(name), replace(turn, text=_encodable(turn.text))) for name, turn in results]
+    options = replace(options, tools=())  # the prompt has offered them
+    within_turn = family.results_within_turn(results, last_id)
+    if within_turn:
+        whole = family.encode_resized(_STAND_INS[:1], resized, options, reply=within_turn)
+        return _from_token(whole, whole.ids.index(last_id) + 1)
+    # Results go in a user's turn, as Qwen's templates put them. Under the role `tool`, many templates drop the images.
+    content = "\n".join(_content(turn) for _, turn in results)
+    whole = family.encode_resized([*_STAND_INS, Message("user", content)], resized, options)
     if "cross_attention_mask" in whole.token_inputs:
         raise UserError(f"{family.limits.name} reads images by cross-attention, and cannot have several turns")
     end_id = family.reply_end_id
@@ -49,7 +58,10 @@ def encode_observation(family: Family, turns: Sequence[Turn], resized: ResizedMe
     if len(ends) <= ends_before:
         raise UserError(f"the chat template of {family.limits.name} ends no turn with a token, so it allows only one")
     # A turn that was cut off, or that ended with another token, still needs the template's own end.
-    start = ends[ends_before] + (last_id == end_id)
+    return _from_token(whole, ends[ends_before] + (last_id == end_id))
+
+
+def _from_token(whole: EncodedPrompt, start: int) -> EncodedPrompt:
     positions = whole.positions[:, start:]
     return replace(
         whole,
@@ -65,12 +77,17 @@ def encode_observation(family: Family, turns: Sequence[Turn], resized: ResizedMe
 def joint_media(family: Family, resized: ResizedMedia) -> Media | None:
     """Returns all of an episode's media as one call to the processor gives it, which is how a stock model takes it."""
     markers = IMAGE_MARKER * len(resized.images) + VIDEO_MARKER * len(resized.clips)
-    return family.encode_resized([Message("user", markers)], resized).media
+    return family.encode_resized([Message("user", markers)], resized, AS_PUBLISHED).media
+
+
+def _encodable(text: str) -> str:
+    """Replaces lone surrogates, which a tokenizer refuses."""
+    return text.encode(errors="replace").decode()
 
 
 def _content(turn: Turn) -> str:
     """Returns a turn as a message's content. Nothing in its text can pass for media, a call or another result."""
-    text = defused(_TAGS, defused(MARKERS, turn.text.encode(errors="replace").decode()))
+    text = defused(_TAGS, defused(MARKERS, turn.text))
     content = IMAGE_MARKER * len(turn.images) + VIDEO_MARKER * len(turn.videos) + text
     opening, closing = RESULT_TAGS
     return f"{opening}\n{content}\n{closing}" if turn.role == "tool" else content

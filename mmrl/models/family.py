@@ -3,11 +3,10 @@
 import copy
 import hashlib
 import math
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -20,15 +19,14 @@ from mmrl.core.console import notice
 from mmrl.core.errors import UserError
 from mmrl.core.frame import Frame
 from mmrl.core.pixels import AS_BYTES, Normalisation
-from mmrl.core.sample import IMAGE_MARKER, VIDEO_MARKER, Message
-from mmrl.core.segment import EncodedPrompt, Media
+from mmrl.core.sample import Message
+from mmrl.core.segment import AS_PUBLISHED, EncodedPrompt, Media, TemplateOptions
 from mmrl.core.video import Clip, ResizedMedia
+from mmrl.models.chat_format import MARKERS, ChatFormat, set_thinking_default
 from mmrl.models.layers.stack import LayerShapes
 from mmrl.models.quantize import take_quantization
 
 Size = tuple[int, int]  # width, height
-MARKERS = re.compile(f"({IMAGE_MARKER}|{VIDEO_MARKER})")
-_CONTENT_TYPES = {IMAGE_MARKER: "image", VIDEO_MARKER: "video"}
 _ROUNDING = 1.2  # a processor may round a picture up to whole patches by this much, unremarked
 _TOKEN_INPUTS = "input_ids", "attention_mask", "cross_attention_mask"  # with any that end in "token_type_ids"
 
@@ -44,33 +42,24 @@ class EngineInputs:
     processor_options: dict[str, Any]
 
 
-class Family:
+class Family(ChatFormat):
     """Sizes a model's media, and encodes its prompts. It holds the config and the processor, but no weights."""
 
     name: ClassVar[str] = "generic"
     speaks_pixels: ClassVar[bool] = False  # true if coordinates are pixels of the resized image, and not 0 to 1000
     writes_y_first: ClassVar[bool] = False  # true if the model was trained on boxes of [y1, x1, y2, x2]
-    markup_tokens: ClassVar[tuple[str, ...]] = ()  # control tokens that a user's text may hold
 
     def __init__(self, architecture: Any, processor: Any, limits: ModelConfig) -> None:
+        super().__init__(processor)
         self.architecture = architecture  # transformers' config
-        self.processor = processor
         self.limits = limits
         self.base_name = limits.name  # for an adapter, this becomes the name of the model that it adapts
         self.is_stored_in_4_bits = take_quantization(architecture)
-        self._has_warned_of_pixels = False
+        self._warnings_given: set[str] = set()
         if processor and limits.enable_thinking is not None:
-            self._set_thinking_default(limits.enable_thinking)
-
-    @cached_property
-    def tokenizer(self) -> Any:
-        return self.processor.tokenizer
-
-    @cached_property
-    def _control_token(self) -> re.Pattern[str]:
-        control = {token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special}
-        control -= {*self.markup_tokens, *_CONTENT_TYPES, "<think>", "</think>"}
-        return re.compile("|".join(map(re.escape, sorted(control))) or "(?!)")
+            if not self.has_thinking_switch:
+                raise UserError(f"model.enable_thinking: the chat template of {limits.name} has no such switch")
+            set_thinking_default(processor, limits.enable_thinking)
 
     @cached_property
     def placeholder_ids(self) -> list[int]:
@@ -78,11 +67,6 @@ class Family:
         names = [f"{kind}_token_{suffix}" for kind in ("image", "video", "audio") for suffix in ("id", "index")]
         values = {getattr(owner, name, None) for owner in (self.architecture, self.processor) for name in names}
         return sorted(value for value in values if isinstance(value, int))
-
-    @cached_property
-    def think_tag(self) -> str:
-        """Returns the name of the block in which the model is asked to reason."""
-        return "think"
 
     @cached_property
     def shapes(self) -> LayerShapes:
@@ -116,6 +100,15 @@ class Family:
     def language_model(self, model: Any) -> nn.Module:
         decoder: nn.Module = model.get_decoder()
         return decoder
+
+    def enlarging_to(self, min_pixels: int) -> Self:
+        """Returns a family that enlarges smaller images to so many pixels, as far as `max_pixels` allows."""
+        least = min(min_pixels, self.limits.max_pixels)
+        if least <= (self.limits.min_pixels or 0):
+            return self
+        family = copy.copy(self)
+        family.limits = self.limits.model_copy(update={"min_pixels": least})
+        return family
 
     def fit(self, size: Size, max_pixels: int, min_pixels: int | None = None) -> Size:
         """Returns the size to which a picture is resized before the processor gets it."""
@@ -151,19 +144,25 @@ class Family:
         return ResizedMedia(resized_images, resized_clips)
 
     def encode(
-        self, messages: Sequence[Message], images: Sequence[Image.Image], clips: Sequence[Clip]
+        self,
+        messages: Sequence[Message],
+        images: Sequence[Image.Image],
+        clips: Sequence[Clip],
+        options: TemplateOptions = AS_PUBLISHED,
     ) -> EncodedPrompt:
-        return self.encode_resized(messages, self.resize(images, clips))
+        return self.encode_resized(messages, self.resize(images, clips), options)
 
-    def encode_resized(self, messages: Sequence[Message], resized: ResizedMedia, reply: str = "") -> EncodedPrompt:
+    def encode_resized(
+        self, messages: Sequence[Message], resized: ResizedMedia, options: TemplateOptions, reply: str = ""
+    ) -> EncodedPrompt:
         """Applies the chat template and the processor. A control token in the messages stays plain text.
 
-        `reply` is the start of the model's answer, from which it is to go on.
+        `reply` is the start of the model's answer, from which it is to go on. It must be in the model's `own_words`.
         """
-        escaped = [Message(message.role, defused(self._control_token, message.content)) for message in messages]
+        messages = [self.escaped(message) for message in messages]
         if reply:
-            escaped.append(Message("assistant", defused(MARKERS, defused(self._control_token, reply))))
-        text, inputs, pictures = self.process(escaped, resized)
+            messages.append(Message("assistant", reply))
+        text, inputs, pictures = self.process(messages, resized, options)
         token_inputs = inputs
         media = None
         if pictures:
@@ -185,46 +184,20 @@ class Family:
             media=media,
             text=text,
             token_inputs=token_inputs,
+            options=options,
         )
 
-    def encode_reply(self, text: str) -> list[int]:
-        """Returns a reply's ids as the chat template would write it after a prompt, with the token that ends it."""
-        lead, end_id = self._reply_delimiters
-        plain = defused(MARKERS, defused(self._control_token, text))
-        return [*self.tokenizer.encode(lead + plain.removeprefix(lead), add_special_tokens=False), end_id]
-
-    def reply_text(self, ids: Sequence[int]) -> str:
-        """Returns what the model wrote, in the form that tasks and rewards read."""
-        return str(self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
-
-    @property
-    def reply_end_id(self) -> int:
-        """Returns the token with which the chat template ends a turn of the model's."""
-        return self._reply_delimiters[1]
-
-    @cached_property
-    def _reply_delimiters(self) -> tuple[str, int]:
-        """Returns the whitespace that the template puts before a reply, as SmolVLM's does, and the id that ends it."""
-        question = Message("user", "?")
-        reply = Message("assistant", "REPLY")
-        before, _, after = self.chat_text([question, reply], asks=False).partition(reply.content)
-        lead = before.removeprefix(self.chat_text([question]))
-        following = self.tokenizer.encode(after, add_special_tokens=False)
-        control_ids = [token for token in following if token in self.tokenizer.added_tokens_decoder]
-        end_id = control_ids[0] if control_ids else self.tokenizer.eos_token_id
-        return lead if lead.isspace() else "", end_id
-
     def process(
-        self, messages: Sequence[Message], media: ResizedMedia
+        self, messages: Sequence[Message], media: ResizedMedia, options: TemplateOptions
     ) -> tuple[str, dict[str, Tensor], list[Image.Image]]:
         """Returns the chat text, the processor's output, and every picture in the order that the processor got it."""
-        options: dict[str, Any] = {"images": media.images} if media.images else {}
+        shown: dict[str, Any] = {"images": media.images} if media.images else {}
         if media.clips:
-            options["videos"] = [clip.frames for clip in media.clips]
-            options["video_metadata"] = [VideoMetadata(**self.video_metadata(clip)) for clip in media.clips]
-            options["do_sample_frames"] = False
-        text = self.chat_text(messages)
-        return text, self.run_processor(self.processor, text, options), media.pictures
+            shown["videos"] = [clip.frames for clip in media.clips]
+            shown["video_metadata"] = [VideoMetadata(**self.video_metadata(clip)) for clip in media.clips]
+            shown["do_sample_frames"] = False
+        text = self.chat_text(messages, options=options)
+        return text, self.run_processor(self.processor, text, shown), media.pictures
 
     def video_metadata(self, clip: Clip) -> dict[str, Any]:
         # Counting in milliseconds carries the true times through, also where frames are unevenly spaced.
@@ -234,20 +207,6 @@ class Family:
             "duration": clip.duration,
             "frames_indices": [round(time * 1000) for time in clip.times],
         }
-
-    def chat_text(self, messages: Sequence[Message], asks: bool = True) -> str:
-        """Applies the chat template. If `asks` is true, the text ends with the opening of the model's reply.
-
-        That opening includes a last message that is the assistant's.
-        """
-        if asks and messages[-1].role == "assistant":
-            return self.chat_text(messages[:-1]) + messages[-1].content
-        conversation = [{"role": message.role, "content": self.template_content(message)} for message in messages]
-        return str(self.processor.apply_chat_template(conversation, add_generation_prompt=asks, tokenize=False))
-
-    def template_content(self, message: Message) -> Any:
-        """Returns a message's content in the form that the chat template takes."""
-        return _content_parts(message.content)
 
     def run_processor(self, processor: Any, text: str, media: dict[str, Any]) -> dict[str, Tensor]:
         if media and self.normalisations:
@@ -313,29 +272,23 @@ class Family:
         copies = getattr(getattr(self.processor, "image_processor", None), "temporal_patch_size", None) or 1
         return media.pixel_count / (3 * copies)
 
-    def lacks_start(self, text: str) -> bool:
-        return not (self.tokenizer.bos_token and text.startswith(self.tokenizer.bos_token))
+    def warn_once(self, subject: str, warning: str) -> None:
+        if subject not in self._warnings_given:
+            self._warnings_given.add(subject)
+            notice(f"Warning: {warning}")
 
     def _warn_if_enlarged(self, resized: ResizedMedia, media: Media) -> None:
         """A processor may have a least size, or tiles of a fixed one, which then beat the config's limits."""
         frame_count = sum(len(clip.frames) for clip in resized.clips)
         allowed = len(resized.images) * self.limits.max_pixels + frame_count * self.frame_pixels
         read = self.pixels_read(media)
-        if read > _ROUNDING * allowed and not self._has_warned_of_pixels:
-            self._has_warned_of_pixels = True
+        if read > _ROUNDING * allowed:
             key = "model.video.max_pixels" if frame_count else "model.max_pixels"
-            notice(
-                f"Warning: {self.limits.name} reads {read / len(media.pictures):,.0f} pixels for a picture, which is "
-                f"more than {key}. Its processor enlarges pictures, so a lower limit saves no time or memory."
+            self.warn_once(
+                "enlarged",
+                f"{self.limits.name} reads {read / len(media.pictures):,.0f} pixels for a picture, which is "
+                f"more than {key}. Its processor enlarges pictures, so a lower limit saves no time or memory.",
             )
-
-    def _set_thinking_default(self, enabled: bool) -> None:
-        """Writes the choice into the chat template, so that vLLM and an export have it too."""
-        template = self.processor.chat_template
-        if not isinstance(template, str) or "enable_thinking" not in template:
-            raise UserError(f"model.enable_thinking: the chat template of {self.limits.name} has no such switch")
-        default = "{% set enable_thinking = enable_thinking | default(" + str(enabled).lower() + ") %}"
-        self.processor.chat_template = default + template
 
 
 def enlarged(size: Size, min_pixels: int | None) -> Size:
@@ -357,19 +310,3 @@ def _media_key(messages: Sequence[Message], resized: ResizedMedia, pictures: Seq
     for picture in pictures:
         digest.update(repr(picture.size).encode() + picture.tobytes())
     return digest.digest()
-
-
-def _content_parts(text: str) -> list[dict[str, str]]:
-    """Splits a message at its media markers into the typed parts that a chat template takes."""
-    parts = []
-    for piece in MARKERS.split(text):
-        if piece in _CONTENT_TYPES:
-            parts.append({"type": _CONTENT_TYPES[piece]})
-        elif piece:
-            parts.append({"type": "text", "text": piece})
-    return parts or [{"type": "text", "text": ""}]
-
-
-def defused(tokens: re.Pattern[str], text: str) -> str:
-    """Puts zero-width spaces into each match, so that a user's "<|im_end|>" does not become that token."""
-    return tokens.sub(lambda match: "\u200b".join(match[0]), text)

@@ -69,6 +69,8 @@ def _load_family(config: ModelConfig, with_processor: bool) -> Family:
             processor = transformers.AutoProcessor.from_pretrained(config.name, trust_remote_code=False)
             if not getattr(processor, "chat_template", None):
                 raise ValueError("it has no chat template, as an instruction-tuned checkpoint would")
+            if (getattr(architecture, "image_token_id", None) or 0) >= len(processor.tokenizer):
+                raise ValueError(f"its tokenizer has only {len(processor.tokenizer)} tokens; is tokenizer.json missing?")
     return _family_class(architecture)(architecture, processor, config)
 
 

@@ -14,6 +14,7 @@ from mmrl.config.schema import Config
 from mmrl.config.stages import stages_of
 from mmrl.core.console import notice
 from mmrl.core.segment import Media, Segment, with_distinct_media
+from mmrl.models.activations import Activations
 from mmrl.models.adapters import merged_weight, plain_weights
 from mmrl.models.family import Family
 from mmrl.models.joined import has_plain_matrices, join_weights
@@ -59,6 +60,7 @@ class Policy:
         self.dtype = pick_dtype(config.model.dtype, self.device)
         self.model = load_weights(family, self.device if on_device else torch.device("cpu"), self.dtype, shares)
         self.shares_prompts = isinstance(family, SharingFamily)
+        self._activations = Activations.of(family, self.dtype.itemsize, config.train.gradient_checkpointing)
         self.kernels = self._select_kernels()
         self._adapter = choose_trainable(self.model, family.language_model(self.model), config.model, config.train.seed)
         if self._adapter and routed_experts(self.model):
@@ -91,6 +93,10 @@ class Policy:
     def whole_model(self) -> Any:
         """Returns the transformers model, inside peft's wrapper if it has an adapter."""
         return self._adapter or self.model
+
+    def copy_cost(self, prompt_tokens: int) -> float:
+        """Returns the number of tokens that take as much memory in training as a completion's copy of its prompt."""
+        return self._activations.copy_cost(prompt_tokens) if self.shares_prompts else 0.0
 
     def trainable(self) -> dict[str, nn.Parameter]:
         return {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}

@@ -41,6 +41,9 @@ def adopt_stored_layers(model: Any, kept: nn.Module | None, dtype: torch.dtype) 
         layer.weight.quant_state.dtype = layer.compute_dtype = dtype
         layer.support_avx512bf16_for_cpu = False
     unpack_layers(model, staying)
+    for weight in model.parameters():
+        if not is_quantized(weight):  # transformers leaves some of these in the precision in which they were stored
+            weight.data = weight.data.to(dtype)
     # Without these, transformers treats the model as any other: it moves it, and saves its weights as they are.
     for name in "hf_quantizer", "is_quantized", "quantization_method", "is_loaded_in_4bit", "_weight_conversions":
         vars(model).pop(name, None)

@@ -15,7 +15,8 @@ from mmrl.data.inputs import InputSource
 from mmrl.data.prefetch import decode
 from mmrl.data.routing import Router
 from mmrl.data.source_record import UsualRow
-from mmrl.models.family import MARKERS, Family
+from mmrl.models.chat_format import MARKERS
+from mmrl.models.family import Family
 from mmrl.rollout.prompts import PromptPreparer
 
 _QUESTION = "YOUR QUESTION"
@@ -43,24 +44,30 @@ count = min(len(frames), {count})
 indices = [(2 * number + 1) * len(frames) // (2 * count) for number in range(count)]
 metadata = {{"total_num_frames": len(frames), "fps": fps, "duration": len(frames) / fps, "frames_indices": indices}}
 video = [ImageOps.contain(frames[index], ({side}, {side})) for index in indices]"""
-_VIDEO_OPTIONS = ',\n    processor_kwargs={"video_metadata": [metadata], "do_sample_frames": False},'
+_VIDEO_OPTIONS = 'processor_kwargs={"video_metadata": [metadata], "do_sample_frames": False}'
 
 
-def usage_section(config: Config, family: Family, usual_rows: Sequence[UsualRow], folder: str) -> list[str]:
-    """Returns lines of Markdown. `config` is that of the checkpoint's stage, with its plugins loaded."""
+def example_prompts(config: Config, family: Family, usual_rows: Sequence[UsualRow]) -> list[PreparedPrompt]:
+    """Returns a prompt for each kind of row. `config` is that of the checkpoint's stage, with its plugins loaded."""
+    router = Router(config.tasks)
+    prompts = []
+    for usual in usual_rows:
+        try:
+            prompts.append(_example_prompt(usual, config, family, router))
+        except Exception as error:  # a plugin may need more of a row than the example has
+            notice(f"The model card shows no prompt for {usual.task}, since an example cannot be made: {error}")
+    return prompts
+
+
+def usage_section(config: Config, family: Family, examples: Sequence[PreparedPrompt], folder: str) -> list[str]:
+    """Returns lines of Markdown."""
     lines = [
         "\n## Using it\n",
         "This asks as training did, and writes the answers in pixels of the original image, or in seconds:\n",
         _fenced(f"mmrl predict {folder} FILES -o answers.jsonl --draw drawn", "bash"),
     ]
-    router = Router(config.tasks)
     prompts: dict[str, PreparedPrompt] = {}
-    for usual in usual_rows:
-        try:
-            prompt = _example_prompt(usual, config, family, router)
-        except Exception as error:  # a plugin may need more of a row than the example has
-            notice(f"The model card shows no prompt for {usual.task}, since an example cannot be made: {error}")
-            continue
+    for prompt in examples:
         prompts.setdefault("\n\n".join(f"{message.role}: {message.content}" for message in prompt.messages), prompt)
     for text, prompt in prompts.items():
         lines += [f"\nThis is the prompt for {_described(prompt)}:\n", _fenced(printable(text), "text")]
@@ -69,10 +76,10 @@ def usage_section(config: Config, family: Family, usual_rows: Sequence[UsualRow]
 
     # An image needs less code than a video.
     prompt = min(prompts.values(), key=lambda prompt: len(prompt.sample.videos))
-    lines += ["\nIn plain transformers:\n", _fenced(_code(prompt, config, folder), "python")]
+    lines += ["\nIn plain transformers:\n", _fenced(_code(prompt, config, family, folder), "python")]
     if prompt.sample.images:
         lines.append(f"\n{_coordinates(family)}")
-    if plays_episodes(router.task(prompt.sample.task), prompt.context.options):
+    if plays_episodes(Router(config.tasks).task(prompt.sample.task), prompt.context.options):
         lines.append("\nThat is only the model's first turn. `mmrl predict` also runs its tools, and lets it go on.")
     return lines
 
@@ -95,7 +102,7 @@ def _described(prompt: PreparedPrompt) -> str:
     return f"`{task}`, on a video of 4 seconds" if prompt.sample.videos else f"`{task}`"
 
 
-def _code(prompt: PreparedPrompt, config: Config, folder: str) -> str:
+def _code(prompt: PreparedPrompt, config: Config, family: Family, folder: str) -> str:
     """A row's text goes in through `repr`, so that it stays text."""
     media = {IMAGE_MARKER: '{"type": "image", "image": image}', VIDEO_MARKER: '{"type": "video", "video": video}'}
     messages = []
@@ -106,11 +113,14 @@ def _code(prompt: PreparedPrompt, config: Config, folder: str) -> str:
     has_videos = bool(prompt.sample.videos)
     video = config.model.video
     open_video = _OPEN_VIDEO.format(count=video.max_frames, side=round(video.max_pixels**0.5))
+    options = [f"{name}={value!r}" for name, value in family.template_keywords(prompt.segment.options).items()]
+    if has_videos:
+        options.append(_VIDEO_OPTIONS)
     code = _CODE.format(
         folder=folder,
         opening=open_video if has_videos else _OPEN_IMAGE,
         messages="\n".join(messages),
-        options=_VIDEO_OPTIONS if has_videos else "",
+        options="".join(f",\n    {option}" for option in options),
         max_new_tokens=config.rollout.max_new_tokens,
     )
     return f"import av\n{code}" if has_videos else code

@@ -11,10 +11,12 @@ from mmrl.core.task import Task
 from mmrl.data.source import check_markers
 
 THINKING_INSTRUCTION = "Reason inside <{tag}> </{tag}>, then give only the final answer inside <answer> </answer>."
+# A model whose template makes it reason needs no word about that, and would only repeat the tags.
+_ANSWER_INSTRUCTION = "Give only the final answer inside <answer> </answer>."
 _LEADING_MEDIA = re.compile(rf"(?:(?:{IMAGE_MARKER}|{VIDEO_MARKER})\s*)*")
 
 
-def compose(task: Task, sample: Sample, context: Context, rng: Random) -> list[Message]:
+def compose(task: Task, sample: Sample, context: Context, rng: Random, template_thinks: bool = False) -> list[Message]:
     """Returns the task's prompt and then its instructions, with exactly one marker for each image and video."""
     options = context.options
     prompt = task.prompt(_reworded(sample, context, rng), context)
@@ -28,7 +30,9 @@ def compose(task: Task, sample: Sample, context: Context, rng: Random) -> list[M
         raise UserError(f"the row has no `question` or `messages`{others}")
     instruction = task.instruction(sample, context) if options.instruction is None else options.instruction
     lines = [messages[-1].content, instruction]
-    if options.thinking:
+    if options.thinking and template_thinks:
+        lines.append(_ANSWER_INSTRUCTION)
+    elif options.thinking:
         lines.append(THINKING_INSTRUCTION.format(tag=options.think_tag or "think"))
     messages[-1] = Message("user", "\n".join(line for line in lines if line))
     if sample.system and messages[0].role != "system":

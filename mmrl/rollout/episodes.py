@@ -75,7 +75,8 @@ class Episodes:
     def add(self, prompt: PreparedPrompt, task: Task) -> None:
         """Takes the prompts in the order in which the sampler gets them."""
         media: dict[bytes, Media] = {}
-        transcripts = [Transcript(self._policy.family, prompt.resized_media) for _ in range(self._group_size)]
+        start = self._policy.family, self._config, prompt.resized_media, prompt.segment.options
+        transcripts = [Transcript(*start) for _ in range(self._group_size)]
         self._episodes[next(self._numbers)] = [_Episode(prompt, task, transcript, media) for transcript in transcripts]
 
     @property

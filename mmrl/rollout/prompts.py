@@ -18,7 +18,7 @@ from mmrl.core.errors import UserError, located, plugin_code
 from mmrl.core.frame import Frame
 from mmrl.core.group import Context
 from mmrl.core.sample import Message, Sample
-from mmrl.core.segment import EncodedPrompt, opens_thinking
+from mmrl.core.segment import EncodedPrompt, TemplateOptions, opens_thinking
 from mmrl.core.task import Task, prepare_sample
 from mmrl.core.trajectory import PreparedPrompt, SampleIndex, Trajectory
 from mmrl.core.video import ResizedMedia
@@ -30,7 +30,7 @@ from mmrl.data.routing import check_label
 from mmrl.models.family import Family
 from mmrl.models.sharing_family import SharingFamily
 from mmrl.rollout.conversation import compose
-from mmrl.rollout.recorded import add_given_turn, ideal_episode, recorded_episode
+from mmrl.rollout.recorded import ideal_episode, recorded_episode
 from mmrl.rollout.single_turn import single_turn_problem
 from mmrl.rollout.tool_offer import ToolOffer
 from mmrl.rollout.transcript import Transcript
@@ -38,6 +38,7 @@ from mmrl.tools.row_checks import check_row
 
 PendingPrompt = Callable[[], PreparedPrompt]  # waits for the tokenising workers, and raises UserError for a bad row
 _Result = TypeVar("_Result")
+_TOKENS_TO_THINK = 1024
 
 
 class PromptPreparer:
@@ -50,7 +51,8 @@ class PromptPreparer:
         self._methods = [method for method in methods if type(method).demonstration is not Method.demonstration]
         self._single_turn_problem = single_turn_problem(config) if training else None
         self._augmenter = Augmenter(config.data.augment if training else [])
-        self._tool_offer = ToolOffer(family)
+        self._follows_template = config.data.prompt_version >= 3
+        self._tool_offer = ToolOffer(family, in_own_format=self._follows_template)
         self._workers = _tokenising_workers(family, config)
 
     def start(self, decoded: Decoded, index: SampleIndex, rng: Random) -> PendingPrompt:
@@ -73,7 +75,7 @@ class PromptPreparer:
                 frames = decoded.frames
             context = replace(unframed, frames=self._framed(frames))
             wording_rng = copy.copy(rng)
-            messages = self._messages(problem.task, sample, context, problem.verifiable, rng)
+            messages, template = self._messages(problem.task, sample, context, problem.verifiable, rng)
             if resized is None:
                 media = family.resize(sample.images, clips)
             elif _were_touched(sample.images, decoded_images):
@@ -81,8 +83,8 @@ class PromptPreparer:
             else:
                 media = resized
             media = self._augmenter.degraded(media, sample, problem.task, context, seed)
-            demonstration = self._demonstration(problem.task, sample, context, messages, media, rng)
-        encode = partial(family.encode_resized, messages, media)
+            demonstration = self._demonstration(problem.task, sample, context, messages, template, media, rng)
+        encode = partial(family.encode_resized, messages, media, template)
         wait_for_segment = self._workers.submit(encode).result if self._workers else encode
 
         def finish() -> PreparedPrompt:
@@ -111,8 +113,8 @@ class PromptPreparer:
             media = self._family.resize([load_image(image) for image in images], clips)
             context = replace(context, frames=self._framed(self._family.frames(images, clips)))
         with located(sample.origin), plugin_code():
-            messages = self._messages(task, sample, context, prompt.verifiable, copy.copy(prompt.wording_rng))
-            segment = self._family.encode_resized(messages, media)
+            messages, template = self._messages(task, sample, context, prompt.verifiable, copy.copy(prompt.wording_rng))
+            segment = self._family.encode_resized(messages, media, template)
             self._check_length(segment)
         return replace(
             prompt,
@@ -141,17 +143,45 @@ class PromptPreparer:
 
     def _worded(self, options: Any) -> Any:
         """Fills in the options that decide the prompt's wording, where the user has left them unset."""
-        defaults: dict[str, Any] = {"think_tag": self._family.think_tag} if options.thinking else {}
+        defaults: dict[str, Any] = {}
+        if options.thinking:
+            defaults["think_tag"] = "think" if self._template_thinks(options) else self._family.think_tag
         if self._config.data.prompt_version == 1:
             defaults |= PROMPT_VERSION_1_OPTIONS
         unset = [name for name in defaults if getattr(options, name, "not an option") is None]
         return options.model_copy(update={name: defaults[name] for name in unset}) if unset else options
 
-    def _messages(self, task: Task, sample: Sample, context: Context, verifiable: bool, rng: Random) -> list[Message]:
+    def _thinking_switch(self, options: Any) -> bool | None:
+        """Turns a template's own thinking on for the tasks that ask for it, unless the config has set it for all."""
+        family = self._family
+        if not self._follows_template or not family.has_thinking_switch or family.limits.enable_thinking is not None:
+            return None
+        return bool(options.thinking) and options.think_tag != "thinking"
+
+    def _template_thinks(self, options: Any) -> bool:
+        """Tells whether the template's own thinking stands for the think block that the task asks for."""
+        thinks = self._family.thinks(TemplateOptions(self._thinking_switch(options)))
+        return self._follows_template and thinks and options.think_tag != "thinking"
+
+    def _warn_of_short_answers(self, template: TemplateOptions) -> None:
+        limit = self._config.rollout.max_new_tokens
+        if limit < _TOKENS_TO_THINK and self._family.thinks(template):
+            other_way = "turn `thinking` and model.enable_thinking off"
+            if not self._family.has_thinking_switch:
+                other_way = "choose a model that does not always reason"
+            self._family.warn_once(
+                "thinking",
+                f"{self._family.limits.name} reasons before it answers, often for thousands of tokens, and has no "
+                f"answer if it is cut off after {limit}. Raise rollout.max_new_tokens, or {other_way}.",
+            )
+
+    def _messages(
+        self, task: Task, sample: Sample, context: Context, verifiable: bool, rng: Random
+    ) -> tuple[list[Message], TemplateOptions]:
         if verifiable:
             check_label(task, sample, context)
         try:
-            messages = compose(task, sample, context, rng)
+            messages = compose(task, sample, context, rng, self._template_thinks(context.options))
         except ValueError as error:
             if verifiable:
                 raise
@@ -162,30 +192,41 @@ class PromptPreparer:
             raise UserError(self._single_turn_problem)
         if not is_imitated:
             check_row(sample, context.options)
-        return self._tool_offer.added_to(messages, sample, context.options, runs_calls=not is_imitated)
+        messages, tools = self._tool_offer.added_to(messages, sample, context.options, runs_calls=not is_imitated)
+        template = TemplateOptions(self._thinking_switch(context.options), tools)
+        if not is_imitated:
+            self._warn_of_short_answers(template)
+        return messages, template
 
     def _demonstration(
-        self, task: Task, sample: Sample, context: Context, messages: list[Message], media: ResizedMedia, rng: Random
+        self,
+        task: Task,
+        sample: Sample,
+        context: Context,
+        messages: list[Message],
+        template: TemplateOptions,
+        media: ResizedMedia,
+        rng: Random,
     ) -> Transcript | None:
         """Returns the first right completion that one of the algorithm's methods wants for this prompt."""
         if not self._methods:
             return None
         family = self._family
-        think_opened = opens_thinking(family.chat_text(messages))
+        think_opened = opens_thinking(family.chat_text(messages, options=template))
+        transcript = Transcript(family, self._config, media, template)
 
         def write(sample: Sample, context: Context) -> str:
             texts = (method.demonstration(task, sample, context, think_opened, rng) for method in self._methods)
             return next((text for text in texts if text is not None), "")
 
         if self._config.algorithm.supervised and sample.turns:
-            return recorded_episode(write, sample, context, media, family, self._config)
+            return recorded_episode(write, sample, context, transcript)
         if self._config.algorithm.supervised and has_respond(task):
-            return ideal_episode(write, task, sample, context, media, family, self._config)
-        transcript = Transcript(family, media)
+            return ideal_episode(write, task, sample, context, transcript, self._config.rollout)
         text = write(sample, context)
         if not text and not self._config.algorithm.supervised:
             return None
-        add_given_turn(transcript, text, family)
+        transcript.add_given_turn(text)
         return transcript
 
     def _check_length(self, segment: EncodedPrompt) -> None:

@@ -4,27 +4,21 @@ from collections.abc import Callable
 from dataclasses import replace
 from itertools import groupby
 
-from mmrl.config.schema import Config
+from mmrl.config.rollout import RolloutConfig
 from mmrl.core.episode import context_of, turn_of
 from mmrl.core.errors import UserError
 from mmrl.core.group import Completion, Context
 from mmrl.core.sample import Sample
-from mmrl.core.segment import Segment
 from mmrl.core.task import Task
 from mmrl.core.turns import Turn
-from mmrl.core.video import ResizedMedia
-from mmrl.models.family import Family
-from mmrl.rollout.transcript import Transcript, open_turn
+from mmrl.rollout.transcript import Transcript
 from mmrl.scoring.event_loop import call_and_wait
 
 Writer = Callable[[Sample, Context], str]  # returns the text of the model's next turn
 
 
-def recorded_episode(
-    write: Writer, sample: Sample, context: Context, media: ResizedMedia, family: Family, config: Config
-) -> Transcript:
+def recorded_episode(write: Writer, sample: Sample, context: Context, transcript: Transcript) -> Transcript:
     """Encodes `sample.turns` and `sample.completion` as a rollout would. `write` fits each of the model's turns."""
-    transcript = Transcript(family, media)
     turns = [*sample.turns, Turn("assistant", sample.completion or "")]
     if turns[0].role != "assistant":
         raise UserError("a recorded episode must begin with a turn of the assistant's")
@@ -33,25 +27,23 @@ def recorded_episode(
         if is_own and others:
             raise UserError("two turns of the assistant's follow each other; put what came back between them")
         if is_own:
-            add_given_turn(transcript, write(replace(sample, completion=first.text), context), family)
+            transcript.add_given_turn(write(replace(sample, completion=first.text), context))
         else:
-            transcript.add_reply(transcript.encode([open_turn(turn, family, config) for turn in [first, *others]]))
+            transcript.add_given_reply([first, *others])
     return transcript
 
 
 def ideal_episode(
-    write: Writer, task: Task, sample: Sample, context: Context, media: ResizedMedia, family: Family, config: Config
+    write: Writer, task: Task, sample: Sample, context: Context, transcript: Transcript, settings: RolloutConfig
 ) -> Transcript:
     """Lets `respond` answer the turns that `write` gives, until it ends the episode."""
-    transcript = Transcript(family, media)
 
     def context_so_far() -> Context:
         return context_of(transcript.completion() if transcript.turns else Completion(""), context)
 
-    settings = config.rollout
     for _ in range(settings.max_turns):
         text = write(sample, context_so_far())
-        add_given_turn(transcript, text, family)
+        transcript.add_given_turn(text)
         try:
             outcome = call_and_wait(task.respond, text, sample, context_so_far(), timeout=settings.tool_timeout)
         except TimeoutError:
@@ -60,14 +52,8 @@ def ideal_episode(
             return transcript
         if sample.completion is not None:
             raise UserError("`respond` goes on after the row's `completion`; list all the turns there, or remove it")
-        transcript.add_reply(transcript.encode([open_turn(turn_of(Turn("user", ""), outcome), family, config)]))
+        transcript.add_given_reply([turn_of(Turn("user", ""), outcome)])
     raise UserError(
         f"the task's ideal episode has more turns than rollout.max_turns ({settings.max_turns}); raise that, or make "
         "`respond` return None at the end"
     )
-
-
-def add_given_turn(transcript: Transcript, text: str, family: Family) -> None:
-    """No sampler wrote the text, so its log-probs are 0."""
-    ids = family.encode_reply(text)
-    transcript.add_own_turn(Segment.of_turn(ids, [0.0] * len(ids)), text)

@@ -69,7 +69,7 @@ class Responder:
             return turn, ValueError(f"there is no tool {call.name[:60]!r}; the tools are {', '.join(uses)}")
         turn = replace(turn, tool=use.name)
         try:
-            arguments = use.keyword_arguments(own_arguments(call.name, call.arguments, use))
+            arguments = use.keyword_arguments(own_arguments(call, use))
         except ValidationError as error:
             return turn, ValueError("; ".join(map(_argument_problem, error.errors())))
         return turn, self._start(f"the tool {use.name}", partial(use.function, **arguments), sample, context)

@@ -1,4 +1,4 @@
-"""Tells the model which tools it has, in the prompt's system turn."""
+"""Tells the model which tools it has, in the prompt's system turn or through the chat template."""
 
 import json
 from collections.abc import Mapping
@@ -13,14 +13,23 @@ from mmrl.core.tool_calls import listed_tools
 from mmrl.models.dialogue import tool_listing
 from mmrl.models.family import Family
 
+Schemas = tuple[Mapping[str, Any], ...]
+
 
 class ToolOffer:
-    def __init__(self, family: Family) -> None:
+    def __init__(self, family: Family, in_own_format: bool) -> None:
+        """Without `in_own_format`, every model is asked for calls in JSON."""
+        self._family = family
+        self._in_own_format = in_own_format
         self._listing = lru_cache(maxsize=64)(lambda schemas: tool_listing(family, json.loads(schemas)))
         self._has_warned = False
 
-    def added_to(self, messages: list[Message], sample: Sample, options: Any, runs_calls: bool) -> list[Message]:
-        """Returns the messages with the list of tools, unless they have one of their own.
+    def added_to(
+        self, messages: list[Message], sample: Sample, options: Any, runs_calls: bool
+    ) -> tuple[list[Message], Schemas]:
+        """Returns the messages with the list of tools, or else the schemas that the chat template is to list itself.
+
+        Messages that have a list of their own get no other.
 
         If the calls will be run, and not only imitated, each tool that the model is offered must exist.
         """
@@ -35,7 +44,7 @@ class ToolOffer:
         if not schemas:
             if listed and runs_calls:
                 self._warn(sample, listed[0])
-            return messages
+            return messages, ()
         missing = [name for name in [*listed, *map(tool_name, schemas)] if not _is_among(name, names)]
         if missing and runs_calls:
             raise UserError(
@@ -43,11 +52,13 @@ class ToolOffer:
                 "and list it in the task's option `tools`"
             )
         if listed:
-            return messages
+            return messages, ()
+        if self._in_own_format and self._family.has_own_call_format:
+            return messages, tuple(schemas)
         listing = self._listing(json.dumps(schemas))
         if has_system:
-            return [Message("system", f"{messages[0].content}\n\n{listing}"), *messages[1:]]
-        return [Message("system", listing), *messages]
+            return [Message("system", f"{messages[0].content}\n\n{listing}"), *messages[1:]], ()
+        return [Message("system", listing), *messages], ()
 
     def _warn(self, sample: Sample, name: str) -> None:
         if not self._has_warned:

@@ -9,7 +9,9 @@ from PIL import ImageOps
 
 from mmrl.config.schema import Config
 from mmrl.core.group import Completion
-from mmrl.core.segment import EncodedPrompt, Segment
+from mmrl.core.segment import EncodedPrompt, Segment, TemplateOptions
+from mmrl.core.tool import least_pixels
+from mmrl.core.tool_calls import read_calls
 from mmrl.core.turns import Turn
 from mmrl.core.video import Clip, ResizedMedia
 from mmrl.data.clips import read_clip
@@ -23,7 +25,7 @@ _THUMBNAIL_SIZE = (320, 320)
 
 @dataclass(frozen=True)
 class OpenedTurn:
-    """A turn that has come back, with its images opened, its frames known and its videos decoded."""
+    """A turn that has come back, with its images opened and its videos decoded."""
 
     turn: Turn
     clips: Sequence[Clip] = ()
@@ -44,7 +46,7 @@ def open_turn(turn: Turn, family: Family, config: Config) -> OpenedTurn:
     clips = [read_clip(video, config) for video in turn.videos]
     for picture in [*images, *(clip.frames[0] for clip in clips)]:
         family.fit(picture.size, family.limits.max_pixels)
-    return OpenedTurn(replace(turn, images=images, frames=family.frames(images, clips)), clips)
+    return OpenedTurn(replace(turn, images=images), clips)
 
 
 def with_thumbnails(turn: Turn) -> Turn:
@@ -59,11 +61,13 @@ def with_thumbnails(turn: Turn) -> Turn:
 
 
 class Transcript:
-    def __init__(self, family: Family, prompt_media: ResizedMedia) -> None:
+    def __init__(self, family: Family, config: Config, prompt_media: ResizedMedia, options: TemplateOptions) -> None:
         self.segments: list[Segment] = []
         self.turns: list[Turn] = []
         self._family = family
+        self._config = config
         self._media = prompt_media
+        self._options = options
 
     @property
     def token_count(self) -> int:
@@ -83,13 +87,25 @@ class Transcript:
         self.segments.append(segment)
         self.turns.append(Turn("assistant", text, length=len(segment)))
 
+    def add_given_turn(self, text: str) -> None:
+        """No sampler wrote the text, so its log-probs are 0."""
+        ids = self._family.encode_reply(text, self._options)
+        self.add_own_turn(Segment.of_turn(ids, [0.0] * len(ids)), text)
+
+    def add_given_reply(self, turns: Sequence[Turn]) -> None:
+        self.add_reply(self.encode([open_turn(turn, self._family, self._config) for turn in turns]))
+
     def encode(self, opened: Sequence[OpenedTurn]) -> Reply:
         """Returns the reply that would follow the model's last turn. It changes nothing, so any thread may call it."""
+        names = self._called_names([item.turn for item in opened])
         family = self._family
-        turns = [item.turn for item in opened]
+        if self._config.data.prompt_version >= 3:
+            family = family.enlarging_to(max(map(least_pixels, names)))
+        turns = [replace(item.turn, frames=family.frames(item.turn.images, item.clips)) for item in opened]
         images = [image for turn in turns for image in turn.images]
         resized = family.resize(images, [clip for item in opened for clip in item.clips])
-        segment = encode_observation(family, turns, resized, self.segments[-1].ids[-1])
+        results = list(zip(names, turns, strict=True))
+        segment = encode_observation(family, results, resized, self.segments[-1].ids[-1], self._options)
         so_far = ResizedMedia([*self._media.images, *resized.images], [*self._media.clips, *resized.clips])
         if segment.media and not isinstance(family, SharingFamily):
             segment.media_so_far = joint_media(family, so_far)
@@ -99,3 +115,9 @@ class Transcript:
         self.segments.append(reply.segment)
         self.turns += reply.turns
         self._media = reply.media_so_far
+
+    def _called_names(self, turns: Sequence[Turn]) -> list[str]:
+        """Returns the name by which the model has called for each turn. A recorded result does not say that itself."""
+        calls = read_calls(self.turns[-1].text)[-len(turns) :]  # any earlier ones lie in its reasoning
+        names = [call.name for call in calls] + [""] * (len(turns) - len(calls))
+        return [(name or "unknown") if turn.role == "tool" else "" for name, turn in zip(names, turns, strict=True)]

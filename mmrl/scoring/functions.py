@@ -13,6 +13,7 @@ from mmrl.core.errors import UserError
 from mmrl.core.group import Completion, Context
 from mmrl.core.sample import Sample
 from mmrl_rewards import edit_similarity, rouge, word_f1
+from mmrl_rewards.completion import split_reasoning
 from mmrl_rewards.text import words
 
 _NOT_LANGUAGE = re.compile(r"</?[\w|]{1,24}>|\\[a-zA-Z]+|\$[^$\n]{1,200}\$")  # tags and LaTeX
@@ -78,7 +79,7 @@ def thinking_choice(completion: Completion, sample: Sample, context: Context, co
     needed = str(sample.extra.get(column)).lower().removesuffix(".0")  # a table may hold 1 as 1.0
     if needed not in ("true", "false", "1", "0"):
         raise UserError(f"the reward function thinking_choice needs true or false in the row's `{column}`")
-    pieces = re.split(r"</think(?:ing)?>", completion.text, maxsplit=1)
+    pieces = split_reasoning(completion.text)
     has_reasoned = len(pieces) > 1 and bool(re.sub(r"<think(?:ing)?>", "", pieces[0]).strip())
     return float(has_reasoned == (needed in ("true", "1")))
 

@@ -21,7 +21,7 @@ from mmrl.data.images import load_image
 from mmrl.scoring.judge_client import Address, JudgeClient, Request
 from mmrl.scoring.judge_prompts import PLACEHOLDER, PROMPTS, SYSTEM, VERDICT_INSTRUCTION, filled, quoted
 from mmrl_rewards import format_choices
-from mmrl_rewards.completion import outside_reasoning
+from mmrl_rewards.completion import outside_reasoning, split_reasoning
 
 _LONGEST_SIDE = 1024  # of a picture that is sent
 _VIDEO_STILLS = 8
@@ -148,7 +148,7 @@ def _fields(completion: Completion, sample: Sample) -> dict[str, str]:
     label = ""
     if sample.labelled:
         label = sample.answer if isinstance(sample.answer, str) else json.dumps(sample.answer, ensure_ascii=False)
-    thought = re.split(r"</think(?:ing)?>", completion.text, maxsplit=1)[0]
+    thought = split_reasoning(completion.text)[0]
     return {
         "question": f"{question}\n{format_choices(sample.choices)}".strip(),
         "label": label,

@@ -9,6 +9,7 @@ from mmrl.core.errors import UserError
 from mmrl.core.group import Completion, Context
 from mmrl.core.sample import Sample
 from mmrl_rewards import match_items, rouge
+from mmrl_rewards.completion import split_reasoning
 
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s+|[\n。！？]+")  # noqa: RUF001
 _MOST_SENTENCES = 200
@@ -25,7 +26,7 @@ def trace(completion: Completion, sample: Sample, context: Context, column: str 
     steps = _sentences(reference) if isinstance(reference, str) else reference
     if not isinstance(steps, list) or not steps or not all(isinstance(step, str) for step in steps):
         raise UserError(f"the reward function trace needs a text or a list of steps in the row's `{column}`")
-    reasoning, *rest = re.split(r"</think(?:ing)?>", completion.text, maxsplit=1)
+    reasoning, *rest = split_reasoning(completion.text)
     sentences = _sentences(re.sub(r"<think(?:ing)?>", "", reasoning)) if rest else []
     if not sentences or len(sentences) > _MOST_SENTENCES:
         return 0.0

@@ -45,6 +45,10 @@ def zoom(
     return Observation(images=[picture.crop(box)], info={"image": image, "box": list(box)})
 
 
+# Qwen's own tool enlarges a crop to 256 tokens of 32 x 32 pixels. A small one would otherwise be a handful of tokens.
+zoom.min_pixels = 256 * 32 * 32  # type: ignore[attr-defined]
+
+
 def _widened(start: float, stop: float, margin: float, extent: int) -> tuple[int, int]:
     """Returns the whole pixels that cover one side of the box and its margin, as far as they lie in the image."""
     start, stop = (min(max(value, 0), extent) for value in (start, stop))

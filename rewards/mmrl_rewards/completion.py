@@ -39,25 +39,41 @@ def extract_answer(completion: str, think_opened: bool | None = None) -> str | N
 def has_thinking_format(completion: str, think_opened: bool | None = None, *, tag: str | None = None) -> bool:
     """Tells whether the completion is one think block and then one answer block, with only white space around them.
 
-    `tag` is the name that the think block must have. By default it may be `think` or `thinking`.
+    Tags that the reasoning only quotes do not count. `tag` is the name that the think block must have. By default it
+    may be `think` or `thinking`.
     """
     if tag is None:
         return any(has_thinking_format(completion, think_opened, tag=name) for name in THINK_TAGS)
     opening = f"<{tag}>"
     closing = f"</{tag}>"
     text = completion.strip()
-    if think_opened or (think_opened is None and opening not in text):
+    if think_opened or (think_opened is None and text.count(closing) > text.count(opening)):
         text = opening + text
-    return (
-        all(text.count(part) == 1 for part in (opening, closing, "<answer>", "</answer>"))
-        and text.startswith(opening)
-        and text.partition(closing)[2].lstrip().startswith("<answer>")
-        and text.endswith("</answer>")
-    )
+    outside = _outside_blocks(text, think_opened=False)
+    if not text.startswith(opening) or outside is None or len(outside) != 2 or not text.endswith(closing + outside[1]):
+        return False
+    answer = outside[1].lstrip()
+    return len(_ANSWER_TAG.findall(answer)) == 2 and answer.startswith("<answer>") and answer.endswith("</answer>")
 
 
 def outside_reasoning(completion: str, think_opened: bool | None) -> str | None:
-    """Returns the completion without its think blocks, or None if one is left open or is closed twice."""
+    """Returns the completion without its think blocks, or None if one is left open."""
+    outside = _outside_blocks(completion, think_opened)
+    return None if outside is None else " ".join(outside)
+
+
+def split_reasoning(completion: str) -> list[str]:
+    """Returns what stands before and after the end of the reasoning, or only the completion if it has no such end."""
+    ends = [tag for tag in _THINK_TAG.finditer(completion) if tag[0].startswith("</")]
+    return [completion[: ends[-1].start()], completion[ends[-1].end() :]] if ends else [completion]
+
+
+def _outside_blocks(completion: str, think_opened: bool | None) -> list[str] | None:
+    """Returns the text before, between and after the think blocks.
+
+    A model may quote the tags while it reasons. So a closing tag that closes nothing shows that the earlier ones were
+    quoted, and that the first block has lasted until here.
+    """
     pieces = _THINK_TAG.split(completion)
     closes_first = len(pieces) > 1 and pieces[1].startswith("</")
     open_block = None  # the name of the block that is open
@@ -66,17 +82,18 @@ def outside_reasoning(completion: str, think_opened: bool | None) -> str | None:
     elif think_opened:
         open_block = "think"
     outside = [] if open_block else [pieces[0]]
+    before_first_block = len(outside)
     for tag, text in zip(pieces[1::2], pieces[2::2], strict=True):
         name = tag.strip("</>")
         if not tag.startswith("</"):
             open_block = open_block or name
         elif open_block is None:
-            return None
+            del outside[before_first_block:]
         elif open_block == name:
             open_block = None
         if open_block is None:
             outside.append(text)
-    return None if open_block else " ".join(outside)
+    return None if open_block else outside
 
 
 def answer_blocks(text: str) -> list[Enclosed] | None:

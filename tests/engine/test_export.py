@@ -47,7 +47,7 @@ def gap(model, policy):
     ("family", "kind"), [*((each, "full") for each in FAMILIES[1:]), *(("qwen2.5-vl", k) for k in TRAINED)]
 )
 def test_plain_transformers_gets_the_trainers_log_probs_and_pixel_limits(family, kind):
-    least = ["model.max_pixels=161280"] if family == "gemma4" else []  # its own processor goes no lower
+    least = ["model.max_pixels=161280"] if "gemma4" in family else []  # its own processor goes no lower
     policy = trained(*TRAINED[kind], *least, family=family)
     export("run", "-o", "model")
     original = load_weights(load_family(make_config(family=family).model), policy.device, policy.dtype)

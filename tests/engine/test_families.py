@@ -82,7 +82,7 @@ def test_qwen_chat_text_and_control_tokens_are_the_published_ones(name):
 def test_odd_sizes_give_a_valid_grid_within_a_small_budget(name, size):
     inputs = show(family_of(name, "model.max_pixels=4096"), noise(*size)).media.inputs
     pixels = inputs["pixel_values"]
-    if name == "gemma4":
+    if "gemma4" in name:
         pixels = pixels[inputs["image_position_ids"][..., 0] >= 0]
     assert 0 < pixels.numel() // (6 if name.startswith("qwen") else 3) <= 4096
 

@@ -210,20 +210,6 @@ def test_a_processor_that_beats_max_pixels_is_reported_once(capsys):
 
 
 @pytest.mark.parametrize(
-    ("template", "setting", "opened"),
-    [("think", "null", True), ("think", "false", False), ("nothink", "null", False), ("nothink", "true", True)],
-)
-def test_qwen35s_thinking_can_be_switched_and_an_export_keeps_that(template, setting, opened):
-    config = make_config(with_template("qwen3.5", f"qwen3_5_{template}"), f"model.enable_thinking={setting}")
-    policy = mmrl.train(config)._actor.policy
-    assert encode(policy.family, "image").think_opened == opened == (policy.family.think_tag == "think")
-    assert run_cli("export", "run", "-o", "exported").code == 0
-    assert encode(family_of("qwen3.5", "model.name=exported"), "image").think_opened == opened
-    with pytest.raises(UserError, match="has no such switch"):
-        family_of("qwen2.5-vl", "model.enable_thinking=false")
-
-
-@pytest.mark.parametrize(
     ("name", "template"), [("qwen3.5", "qwen3_5_think"), ("gemma3", "gemma3"), ("gemma4", "gemma4")]
 )
 def test_episodes_run_under_the_published_chat_templates(name, template):

@@ -36,7 +36,8 @@ def changed(before, after):
 
 def tower(trainer):
     model = trainer._actor.policy.model.model
-    return getattr(model, "visual", None) or getattr(model, "vision_tower", None) or model.vision_model
+    names = "visual", "vision_tower", "vision_model", "embed_vision"
+    return next(getattr(model, name) for name in names if hasattr(model, name))
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,8 @@ from episode_cases import (
 )
 from helpers import FAMILIES, Colour, make_config, noise
 from mmrl import Message, Observation, Turn
+from mmrl.core.segment import TemplateOptions
+from mmrl.core.video import ResizedMedia
 from mmrl.inference.native import scheduler
 from mmrl.inference.native.decoders import GraphDecoder
 from mmrl.inference.vllm.episodes import continuation
@@ -27,6 +29,7 @@ from mmrl.inference.vllm.requests import make_requests
 from mmrl.models.dialogue import encode_observation, tool_listing
 from mmrl.models.loading import load_family
 from mmrl.rollout.tool_offer import ToolOffer
+from mmrl.tools.zoom import zoom
 from other_models import gemma3, llava, saved
 from stock import accumulate_gradient, comparable_media, gradients, nudge, sampling, worst_error
 
@@ -147,14 +150,14 @@ def test_no_episode_waits_for_anothers_tool():
 
 def whole_conversation(family, prompt, turns):
     """Returns the ids that the chat template and the processor give for the whole episode at once."""
-    messages, images = list(prompt.messages), list(prompt.sample.images)
+    messages, images = list(prompt.messages), list(prompt.resized_media.images)
     for turn in turns:
         content = f"<tool_response>\n{'<image>' * len(turn.images)}{turn.text}\n</tool_response>"
         messages.append(
             Message("assistant", turn.text.strip()) if turn.role == "assistant" else Message("user", content)
         )
-        images += turn.images
-    return family.encode(messages, images, []).ids
+        images += family.enlarging_to(zoom.min_pixels).resize(turn.images, []).images
+    return family.encode_resized(messages, ResizedMedia(images, []), TemplateOptions()).ids
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -216,7 +219,8 @@ def test_a_template_that_drops_the_images_of_a_tool_message_still_shows_the_crop
     )
     assert "image_pad" not in family.chat_text([Message("user", "?"), Message("tool", "<image>")])
     crop = noise(64, 64)
-    reply = encode_observation(family, [Turn("tool", "", [crop])], family.resize([crop], []), family.reply_end_id)
+    results = [("zoom", Turn("tool", "", [crop]))]
+    reply = encode_observation(family, results, family.resize([crop], []), family.reply_end_id, TemplateOptions())
     assert reply.ids.count(family.architecture.image_token_id) == reply.media.inputs["image_grid_thw"].prod() // 4 > 0
 
 
@@ -268,11 +272,12 @@ def test_qwen3_vls_own_template_gives_the_same_text(system):
     family.processor.chat_template = (importlib.resources.files("trl") / "chat_templates/qwen3_vl.jinja").read_text()
     options = mmrl.Task.Options(tools=["zoom", "frames"])
     messages = [*[Message("system", system)] * bool(system), Message("user", "What?")]
-    prompt = family.encode(ToolOffer(family).added_to(messages, mmrl.Sample(), options, runs_calls=True), [], [])
+    offered, _ = ToolOffer(family, in_own_format=True).added_to(messages, mmrl.Sample(), options, runs_calls=True)
+    prompt = family.encode(offered, [], [])
     crop = noise(64, 64)
-    results = [Turn("tool", "", [crop]), Turn("tool", "Error: no")]
+    results = [("zoom", Turn("tool", "", [crop])), ("frames", Turn("tool", "Error: no"))]
     own = family.encode_reply(CORNER + "\n" + call("frames", start=1))
-    reply = encode_observation(family, results, family.resize([crop], []), own[-1])
+    reply = encode_observation(family, results, family.resize([crop], []), own[-1], prompt.options)
 
     calls = [{"name": "zoom", "arguments": {"bbox_2d": [0, 0, 40, 40]}}, {"name": "frames", "arguments": {"start": 1}}]
     conversation = [

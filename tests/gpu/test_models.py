@@ -23,12 +23,14 @@ from stock import (
     gradients,
     make_policy,
     mixed_group,
+    nudge,
     overall_error,
     sampling,
     stock_logprobs,
     stock_models,
     stock_step,
     transformers_version,
+    turns_of,
 )
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
@@ -57,8 +59,22 @@ def test_the_group_pass_and_the_sampler_equal_the_stock_model(family, dtype, tol
     for prompt, (sampled, *_) in zip(prompts, groups, strict=True):
         gap = torch.tensor(sampled.logprobs) - stock_logprobs(stock, policy, prompt, sampled.ids).cpu()
         assert gap.abs().mean() < tolerance
-    # In fp32, transformers' experts wait for the GPU.
-    assert "moe" in family or "CUDA graphs are not used" not in capsys.readouterr().err
+    assert "recording failed" not in capsys.readouterr().err
+
+
+@pytest.mark.rehearsed
+@pytest.mark.parametrize("family", ["qwen2.5-vl", "qwen3.5", "gemma4-unified"])
+def test_a_short_step_in_bfloat16_equals_the_stock_model(family):
+    config = make_config("model.lora.rank=4", "train.gradient_checkpointing=true", family=family)
+    policy = make_policy(config)
+    nudge(policy)
+    prompt = encode(policy.family, "image")
+    (turns,) = NativeSampler(policy, 8, 300).generate([prompt], sampling(policy, size=2, longest=4))
+    (rollout,), _, expected = stock_step(policy, config, [prompt], [[(turn.ids, 1.0) for turn in turns]])
+    for turn, stock in zip(turns, turns_of(rollout), strict=True):
+        assert (torch.tensor(turn.logprobs) - torch.tensor(stock.logprobs)).abs().mean() < 5e-2
+    accumulate_gradient(policy, [rollout], config)
+    assert policy.dtype == torch.bfloat16 and overall_error(gradients(policy.model), expected) < 5e-2
 
 
 @pytest.mark.parametrize(("family", "quantize"), [("qwen2.5-vl", "null"), ("qwen3.5", "null"), ("qwen2.5-vl", "nf4")])
@@ -86,11 +102,14 @@ def test_recorded_decoding_draws_what_the_plain_loop_does(family, quantize, caps
 
 
 def test_flash_linear_attention_equals_the_reference():
-    pytest.importorskip("fla")
+    fla = pytest.importorskip("fla.ops.common.chunk_o")
+    if fla.IS_NVIDIA_HOPPER and fla.TRITON_ABOVE_3_4_0 and not fla.TRITON_ABOVE_3_7_1:
+        pytest.skip("it refuses its backward pass on this GPU with this Triton")
     shape = DeltaShape(key_heads=16, value_heads=32, key_size=128, value_size=128, taps=4)
     assert accuracy.recurrence_error(fla_delta_rule, torch.device("cuda"), torch.bfloat16, shape) < 2e-2
 
 
+@pytest.mark.rehearsed
 @pytest.mark.parametrize("family", ["qwen2.5-vl", "qwen3-vl", "smolvlm"])
 def test_a_training_pass_never_waits_for_the_gpu(family, monkeypatch):
     if family == "smolvlm" and transformers_version() < (5, 27):

@@ -36,6 +36,23 @@ def test_the_answer(completion, answer):
     assert rewards.extract_answer(completion) == answer
 
 
+@pytest.mark.parametrize("opened", [True, False, None])
+@pytest.mark.parametrize(
+    "thought",
+    [
+        "The final answer goes inside <answer> </answer>.\n",
+        "I must use <think> </think> and then answer.\n",
+        "Reason inside <think> </think>, then <answer>2</answer>. Again: <think> </think>. It is 1.",
+        "It ends with </think>, so <answer>",
+    ],
+)
+def test_tags_that_the_reasoning_quotes_cost_nothing(thought, opened):
+    completion = ("<think>" if opened is False else "") + f"{thought}</think>\n\n<answer>1</answer>"
+    assert rewards.extract_answer(completion, opened) == "1" and rewards.has_thinking_format(completion, opened)
+    assert not rewards.has_thinking_format(f"{completion}<answer>1</answer>", opened)
+    assert rewards.extract_answer(f"{completion}<answer>2</answer>", opened) is None
+
+
 def test_reasoning_that_the_template_opened():
     assert rewards.extract_answer("3", think_opened=True) is None
     assert rewards.has_thinking_format("hm</think><answer>3</answer>", think_opened=True)

@@ -209,7 +209,7 @@ def printed_by_the_cards_code(folder):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_export_and_its_cards_code_answer_as_the_run_does(family, prompts):
-    least = ["model.max_pixels=161280"] if family == "gemma4" else []  # its own processor goes no lower
+    least = ["model.max_pixels=161280"] if "gemma4" in family else []  # its own processor goes no lower
     instruction = "tasks.colour.instruction='Say ``` \"it\" \\ {now}'"
     trainer = mmrl.train(make_config("train.steps=1", instruction, *least, family=family))
     assert run_cli("export", "run", "-o", "model").code == 0

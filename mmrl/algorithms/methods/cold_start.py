@@ -13,7 +13,7 @@ from mmrl.core.group import Context
 from mmrl.core.sample import Sample
 from mmrl.core.task import Task
 
-_REASONED = re.compile(r"\s*+(?:<think(?:ing)?>)?(?P<thought>.*?)</(?P<tag>think(?:ing)?)>(?P<answer>.*)", re.DOTALL)
+_REASONED = re.compile(r"\s*+(?:<think(?:ing)?>)?(?P<thought>.*)</(?P<tag>think(?:ing)?)>(?P<answer>.*)", re.DOTALL)
 
 
 class ColdStart(Method):

@@ -51,7 +51,8 @@ class TemporalContrast(Method):
 def _with_shuffled_frames(prompt: PreparedPrompt, family: Family) -> PreparedPrompt:
     clips = [_shuffled(clip, prompt.rng) for clip in prompt.resized_media.clips]
     media = replace(prompt.resized_media, clips=clips)
-    return replace(prompt, resized_media=media, segment=family.encode_resized(prompt.messages, media))
+    segment = family.encode_resized(prompt.messages, media, prompt.segment.options)
+    return replace(prompt, resized_media=media, segment=segment)
 
 
 def _shuffled(clip: Clip, rng: Random) -> Clip:

@@ -1,6 +1,5 @@
 """Gemma 4: pictures keep their shape and fill a budget of tokens, and boxes are written with y before x."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -16,11 +15,11 @@ from transformers.models.gemma4.image_processing_gemma4 import get_aspect_ratio_
 from mmrl.config.model import VideoConfig
 from mmrl.core.errors import UserError
 from mmrl.core.pixels import Normalisation
-from mmrl.core.sample import Message
 from mmrl.core.segment import EncodedPrompt, Media, Segment
 from mmrl.models.families.gemma3 import TINY_WINDOW, tiny_gemma_tokenizer
+from mmrl.models.families.gemma4_chat import Gemma4Chat
 from mmrl.models.families.tiny import TINY_TILE_ENCODER, tiny_template, tiny_text_config
-from mmrl.models.family import MARKERS, EngineInputs, Size
+from mmrl.models.family import EngineInputs, Size
 from mmrl.models.flops import flops_per_row
 from mmrl.models.layers.gemma import Gemma4Layers
 from mmrl.models.sharing_family import SharingFamily
@@ -29,7 +28,6 @@ from mmrl_kernels.transfer import upload
 _BUDGETS = 70, 140, 280, 560, 1120  # the numbers of tokens for a picture that the model was trained with
 _FRAME_BUDGET = 70
 _TIMESTAMP_TOKENS = 10  # at most, for the time and the delimiters around each frame
-_EMPTY_THOUGHT = re.compile(r"<\|channel>thought\s*<channel\|>")
 _POSITIONS = {"pixel_values": "image_position_ids", "pixel_values_videos": "video_position_ids"}
 _ROLES = {
     "image_token": "<|image|>",
@@ -41,7 +39,7 @@ _ROLES = {
 }
 
 
-class Gemma4(SharingFamily):
+class Gemma4(Gemma4Chat, SharingFamily):
     name = "gemma4"
     model_type = "gemma4"
     layer_stack = Gemma4Layers
@@ -101,15 +99,8 @@ class Gemma4(SharingFamily):
         limit = self.limits.video.max_pixels
         return limit if limit < VideoConfig().max_pixels else _FRAME_BUDGET * self._token_pixels
 
-    def template_content(self, message: Message) -> Any:
-        """The first published templates print a system message as it is, even if it is a list of parts."""
-        is_plain_system = message.role == "system" and not MARKERS.search(message.content)
-        return message.content if is_plain_system else super().template_content(message)
-
-    def reply_text(self, ids: Sequence[int]) -> str:
-        """Writes the model's own thought channel as a think block, and drops it if it is empty."""
-        text = _EMPTY_THOUGHT.sub("", super().reply_text(ids))
-        return text.replace("<|channel>thought", "<think>").replace("<channel|>", "</think>")
+    def end_ids(self, model: Any) -> list[int]:
+        return sorted({*super().end_ids(model), *filter(None, [self.result_id])})
 
     def run_processor(self, processor: Any, text: str, media: dict[str, Any]) -> dict[str, Tensor]:
         if media:  # the processor would enlarge a picture that is below its smallest budget
@@ -129,10 +120,8 @@ class Gemma4(SharingFamily):
 
     def check_for_vllm(self) -> None:
         least = _BUDGETS[0] * self._token_pixels
-        for key, pixels in [
-            ("model.max_pixels", self.limits.max_pixels),
-            ("model.video.max_pixels", self.frame_pixels),
-        ]:
+        limits = {"model.max_pixels": self.limits.max_pixels, "model.video.max_pixels": self.frame_pixels}
+        for key, pixels in limits.items():
             if not self._has_a_budget(pixels):
                 raise UserError(f"vLLM gives Gemma 4 at least {_BUDGETS[0]} tokens a picture; raise {key} to {least}")
 

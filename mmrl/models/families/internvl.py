@@ -1,5 +1,6 @@
 """InternVL in transformers' own format: an image is a grid of tiles with an overview, and a frame is one tile."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -11,13 +12,14 @@ from torch import Tensor
 from transformers.models.got_ocr2.image_processing_got_ocr2 import get_optimal_tiled_canvas
 
 from mmrl.core.sample import IMAGE_MARKER, Message
-from mmrl.core.segment import EncodedPrompt
+from mmrl.core.segment import EncodedPrompt, TemplateOptions
 from mmrl.core.video import Clip, ResizedMedia
 from mmrl.models.families.tiles import FixedTiles, spell_out_videos
 from mmrl.models.families.tiny import TINY_TILE_ENCODER, tiny_template, tiny_text_config, tiny_tokenizer
 from mmrl.models.family import EngineInputs, Size
 
 _MARKUP = tuple(f"<{slash}{name}>" for name in ("ref", "box", "quad") for slash in ("", "/"))
+_MUCH_LARGER = 1.25  # than a tile, so that one tile loses detail
 _ROLES = {
     "start_image_token": "<img>",
     "end_image_token": "</img>",
@@ -72,13 +74,13 @@ class InternVL(FixedTiles):
         )
 
     def process(
-        self, messages: Sequence[Message], media: ResizedMedia
+        self, messages: Sequence[Message], media: ResizedMedia, options: TemplateOptions
     ) -> tuple[str, dict[str, Tensor], list[Image.Image]]:
         """Writes videos as the processor does, which itself takes only videos of equal length."""
         messages, pictures = spell_out_videos(messages, media, _captions)
-        text = self.chat_text(messages)
-        options = {"images": pictures, **self._tiling} if pictures else {}
-        return text, self.run_processor(self.processor, text, options), pictures
+        text = self.chat_text(messages, options=options)
+        shown = {"images": pictures, **self._tiling} if pictures else {}
+        return text, self.run_processor(self.processor, text, shown), pictures
 
     def engine_inputs(self, prompt: EncodedPrompt) -> EngineInputs:
         if prompt.media:
@@ -104,6 +106,15 @@ class InternVL(FixedTiles):
         width, height = self.fit(size, self.limits.max_pixels, self.limits.min_pixels)
         tile = self._tile
         columns, rows = get_optimal_tiled_canvas((height, width), (tile, tile), 1, self._tiling["max_patches"])
+        most = self.processor.image_processor.max_patches
+        if columns * rows == 1 < most and width * height > _MUCH_LARGER * tile**2:
+            stock = math.prod(get_optimal_tiled_canvas(size[::-1], (tile, tile), 1, most))
+            if stock > 1:
+                self.warn_once(
+                    "one tile",
+                    f"{self.limits.name} reads a picture of {size[0]} x {size[1]} as one tile of {tile} x {tile}, "
+                    f"where its own processor makes {stock}. For those, set model.max_pixels={(most + 1) * tile**2}.",
+                )
         return columns * tile, rows * tile
 
 

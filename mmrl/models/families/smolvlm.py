@@ -18,7 +18,7 @@ from transformers.models.smolvlm import video_processing_smolvlm as wording
 from mmrl.core.errors import UserError
 from mmrl.core.pixels import Normalisation
 from mmrl.core.sample import IMAGE_MARKER, Message
-from mmrl.core.segment import EncodedPrompt, Media, Segment
+from mmrl.core.segment import EncodedPrompt, Media, Segment, TemplateOptions
 from mmrl.core.video import Clip, ResizedMedia
 from mmrl.models.attention import install_encoder_attention
 from mmrl.models.families.tiles import spell_out_videos
@@ -75,7 +75,7 @@ class SmolVLM(SharingFamily):
         )
 
     def process(
-        self, messages: Sequence[Message], media: ResizedMedia
+        self, messages: Sequence[Message], media: ResizedMedia, options: TemplateOptions
     ) -> tuple[str, dict[str, Tensor], list[Image.Image]]:
         tile = self._prompt_tile(media.images, media.clips)
         messages, pictures = spell_out_videos(messages, media, _captions)
@@ -87,7 +87,7 @@ class SmolVLM(SharingFamily):
             "do_pad": False,  # all tiles have one size
             "max_image_size": {"longest_edge": tile},
         }
-        text = self.chat_text(messages)
+        text = self.chat_text(messages, options=options)
         inputs = self.run_processor(processor, text, {"images": [pictures], **tiling} if pictures else {})
         return text, inputs, pictures
 

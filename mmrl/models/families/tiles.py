@@ -14,7 +14,7 @@ from mmrl.core.pixels import Normalisation
 from mmrl.core.sample import VIDEO_MARKER, Message
 from mmrl.core.segment import Media, Segment
 from mmrl.core.video import Clip, ResizedMedia
-from mmrl.models.family import MARKERS
+from mmrl.models.chat_format import MARKERS
 from mmrl.models.flops import flops_per_row
 from mmrl.models.sharing_family import SharingFamily
 
