@@ -9,5 +9,5 @@ data:
   max_prompt_tokens: 2048
 rollout:
   max_new_tokens: 512
-  vllm: {gpu_memory: 0.5}
+  vllm: {gpu_memory: 0.5}  # with `backend: vllm`
 train: {steps: 500, prompts_per_step: 16, eval_every: 50, gradient_checkpointing: true}

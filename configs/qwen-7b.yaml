@@ -7,7 +7,7 @@ data:
   max_prompt_tokens: 4096
 rollout:
   max_new_tokens: 1024
-  vllm: {gpu_memory: 0.5}
+  vllm: {gpu_memory: 0.5}  # with `backend: vllm`
 train:
   steps: 500
   prompts_per_step: 128

@@ -1,10 +1,12 @@
 """What runs beside a real vLLM engine, for tests/scale/test_vllm.py and its GPU counterpart."""
 
 import os
+import runpy
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
+from statistics import fmean
 from unittest.mock import patch
 
 import torch
@@ -12,6 +14,7 @@ import torch
 import mmrl
 from episode_cases import WANDERING, actor_and_prompts, sampled_groups, variety, worst_episode_gap
 from helpers import make_config, noise, run_cli
+from mmrl.core.seeds import derive_seed
 from mmrl.distributed.cluster import join, require_process_group
 from mmrl.inference.sampling import finish
 from mmrl.inference.vllm.colocated import ColocatedSampler
@@ -97,9 +100,9 @@ def absolute(override):
     return f"model.name={Path(override.removeprefix('model.name=')).absolute()}"
 
 
-def causal_gemma4_parity():
+def causal_gemma4_parity(name):
     """The small checkpoints read images causally, which vLLM can do on a CPU too."""
-    model = saved_tiny("gemma4", lambda config: setattr(config.text_config, "use_bidirectional_attention", None))
+    model = saved_tiny(name, lambda config: setattr(config.text_config, "use_bidirectional_attention", None))
     return colocated_parity("full", absolute(model), "model.max_pixels=161280", "model.video.max_pixels=161280")
 
 
@@ -248,25 +251,69 @@ def train(*overrides):
     return mmrl.train(make_config(HELD_OUT, "data.max_prompt_tokens=500", *overrides)).metrics
 
 
-def exported(*overrides):
+def ten_small_lora_steps():
+    """The share of the update that vLLM shows with rounding to the nearest, and with mmrl's own.
+
+    A tiny model has so few weights that one draw of the rounding is off by some 4%, so this is the mean of sixteen.
+    """
+    benchmark = runpy.run_path(str(Path(__file__).parent.parent / "benchmarks/merging.py"))
+    training = "train={steps: 10, prompts_per_step: 8, learning_rate: 2e-5}", "model.lora.rank=16"
+    config = make_config(*training, "data.max_prompt_tokens=200", "rollout={group_size: 32, max_new_tokens: 1}")
+    comparison = benchmark["Comparison"](config, prompts=16)
+    comparison.trainer.train()
+    shares = []
+    for draw in range(16):
+        with patch("mmrl.models.rounding.derive_seed", partial(derive_seed, draw)):
+            shares.append(comparison.measure("stochastic", group_size=16)["share"])
+    print(shares)
+    return comparison.measure("nearest", group_size=16)["share"], fmean(shares)
+
+
+def exported_family(name):
+    """Like `exported`, from a checkpoint whose experts, heads and masks vLLM's CPU build can take."""
+
+    def fit(config):
+        text = config.text_config
+        if "moe" in name:
+            text.moe_intermediate_size = 32  # as in the published models, no expert's matrix is square
+        if "qwen3.5" in name:
+            text.update({"linear_key_head_dim": 128, "linear_value_head_dim": 128})
+        if "gemma4" in name:
+            text.use_bidirectional_attention = None
+
+    pixels = {"gemma4": 161280, "smolvl": 262144}.get(name[:6], 100000)
+    dtype = "bfloat16" if "qwen3.5" in name else "float32"
+    settings = absolute(saved_tiny(name, fit)), f"model.max_pixels={pixels}", f"model.dtype={dtype}"
+    return exported(*settings, "model.lora.rank=4", has_image=name != "gemma3")
+
+
+def exported(*overrides, has_image=True):
     """The worst gap between the trainer and plain vLLM on the export, given an image that it must shrink itself."""
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     require_process_group()
     import vllm
 
     trainer = mmrl.train(make_config("rollout.backend=builtin", "train.learning_rate=0.01", *overrides))
-    assert run_cli("export", "run", "-o", "model").code == 0
-    policy, image = trainer._actor.policy, noise(400, 300)
-    prompt = policy.family.encode([mmrl.Message("user", "<image>What?")], [image], [])
-    limits = {"max_model_len": 512, "kv_cache_memory_bytes": 1 << 26, "logprobs_mode": "processed_logprobs"}
+    assert run_cli("export", "run", "-o", "exported").code == 0
+    policy, images = trainer._actor.policy, [noise(400, 300)] * has_image
+    prompt = policy.family.encode([mmrl.Message("user", "<image>" * has_image + "What?")], images, [])
     engine = vllm.LLM(
-        "model", dtype="float32", enforce_eager=True, distributed_executor_backend="external_launcher", seed=0, **limits
+        str(Path("exported").absolute()),  # vLLM caches processors by their path
+        dtype=policy.dtype,
+        enforce_eager=True,
+        distributed_executor_backend="external_launcher",
+        seed=0,
+        max_model_len=512,
+        kv_cache_memory_bytes=1 << 27,
+        logprobs_mode="processed_logprobs",
     )
     bias = dict.fromkeys(Rules.of(policy, sampling(policy)).banned_ids, -100)
     settings = vllm.SamplingParams(max_tokens=6, logprobs=0, logit_bias=bias, seed=0)
-    request = {"prompt": prompt.text, "multi_modal_data": {"image": image}}
-    assert engine.generate(request, settings, use_tqdm=False)[0].prompt_token_ids == list(prompt.ids)
-    request["multi_modal_data"] = {"image": prompt.media.pictures[0]}  # its resampling filter is not quite Pillow's
+    request = {"prompt_token_ids": policy.family.engine_inputs(prompt).ids}
+    if has_image:
+        request["multi_modal_data"] = {"image": images[0]}
+        assert engine.generate(request, settings, use_tqdm=False)[0].prompt_token_ids == list(prompt.ids)
+        request["multi_modal_data"] = {"image": prompt.media.pictures[0]}  # its resampling filter is not quite Pillow's
     output = engine.generate(request, settings, use_tqdm=False)[0].outputs[0]
     logprobs = [step[token].logprob for token, step in zip(output.token_ids, output.logprobs, strict=True)]
     sampled = finish(output.token_ids, logprobs, policy.end_ids)

@@ -59,6 +59,7 @@ def export_run(run: Path, output: Path, step: str, as_adapter: bool, dtype: str 
             weight.data = rounded(master, trained_dtype, name)
 
     model.generation_config.eos_token_id = family.end_ids(model)
+    family.record_limits(model.config)
     if family.is_in_4_bits:
         setattr(model.config, MERGED_FROM_4_BITS, True)
     with _writing_folder(output) as folder:

@@ -258,6 +258,9 @@ class Family(ChatFormat):
         """Returns a copy of the processor for use outside mmrl, whose defaults keep to the config's pixel limits."""
         return copy.deepcopy(self.processor)
 
+    def record_limits(self, architecture: Any) -> None:
+        """Writes into a copy of the architecture those limits of `limited_processor` that vLLM looks up there."""
+
     def outline(self) -> dict[str, Any]:
         """Returns enough of the architecture to tell that a trainer and a server mean different models."""
         text = self.architecture.get_text_config()

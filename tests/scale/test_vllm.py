@@ -12,7 +12,7 @@ import pytest
 
 import mmrl
 from episode_cases import WANDERING
-from helpers import make_config
+from helpers import FAMILIES, make_config
 from mmrl.distributed.cluster import Cluster
 from mmrl.inference.vllm import client
 from mmrl.inference.vllm.remote import RemoteSampler
@@ -32,7 +32,7 @@ PARITY = [
 ]
 LATER_FAMILIES = [
     *(("colocated_parity", "full", f"model.name=tiny:{name}") for name in ("qwen3-vl-moe", "internvl", "gemma3")),
-    ("causal_gemma4_parity",),
+    *(("causal_gemma4_parity", name) for name in ("gemma4", "gemma4-unified")),
 ]
 RECURRENT = [("recurrent_parity", name) for name in ("qwen3.5", "qwen3.5-moe")]
 EPISODES = [
@@ -43,6 +43,7 @@ EPISODES = [
 ]
 LEARNING = "train", *TOY, "rollout.backend=vllm"
 EXPORTS = [("exported", "model.train_vision=true"), ("exported", "model.lora.targets=[lm_head, v_proj]")]
+OTHER_EXPORTS = [("exported_family", name) for name in FAMILIES[1:]]
 MIXED = "data.train=[{recipe: colours}, {recipe: wandering}]"
 TWO_ENGINES = "train", "rollout.backend=vllm", "distributed.zero=3", "model.lora.rank=4", "train.learning_rate=0.02"
 ONE_SPLIT_ENGINE = "colocated_parity", "full", "rollout.vllm.tensor_parallel=2"
@@ -59,6 +60,7 @@ def colocated(tmp_path_factory):
         "threads_after_a_start_on_a_gpu",
         "tokens_read_again",
         "after_interrupted_episodes",
+        "ten_small_lora_steps",
     )
     cases = [*PARITY, *EPISODES, *((name,) for name in names), ("awkward_videos_in_bfloat16",), LEARNING, *EXPORTS]
     return Outcomes("vllm_cases", tmp_path_factory.mktemp("colocated"), 1, cases, VLLM_PYTHON)
@@ -157,6 +159,18 @@ def test_the_toy_task_is_learned_colocated(colocated):
 @pytest.mark.parametrize("case", EXPORTS, ids=str)
 def test_plain_vllm_loads_an_export_with_the_trainers_log_probs(colocated, case):
     assert colocated.of(*case)[0] < 1e-3
+
+
+def test_plain_vllm_loads_every_other_familys_export(tmp_path):
+    outcomes = Outcomes("vllm_cases", tmp_path, 1, OTHER_EXPORTS, VLLM_PYTHON)
+    for case in OTHER_EXPORTS:
+        # vLLM's CPU build runs Qwen3.5 only in bfloat16. Wrong weights or pixels give a gap of 0.3 and more.
+        assert outcomes.of(*case)[0] < (0.15 if "qwen3.5" in case[1] else 1e-3), case
+
+
+def test_vllm_shows_what_ten_small_lora_steps_have_changed_in_bfloat16(colocated):
+    ((nearest, stochastic),) = colocated.of("ten_small_lora_steps")
+    assert nearest < 0.5 and 0.95 <= stochastic <= 1.05
 
 
 def test_two_ranks_with_an_engine_each_under_zero_3(tmp_path):

@@ -51,6 +51,7 @@ def _write(family: Family, folder: Path) -> None:
     architecture.architectures = [model_class.__name__]
     # LoRA can make the LM head differ from the embeddings, and vLLM's weight update can miss a tied LM head.
     untie(architecture)
+    family.record_limits(architecture)
     architecture.save_pretrained(folder)
     family.limited_processor().save_pretrained(folder)
 

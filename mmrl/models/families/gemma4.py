@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import transformers
@@ -44,6 +44,7 @@ class Gemma4(Gemma4Chat, SharingFamily):
     model_type = "gemma4"
     layer_stack = Gemma4Layers
     writes_y_first = True
+    budget_key: ClassVar[str] = "default_output_length"  # where vLLM finds an image's budget in the config
 
     @classmethod
     def tiny(cls) -> tuple[Any, Any]:
@@ -55,7 +56,6 @@ class Gemma4(Gemma4Chat, SharingFamily):
             video_processor=transformers.Gemma4VideoProcessor(),
         )
         encoder = {"num_key_value_heads": 2, "head_dim": 32, "position_embedding_size": 512}
-        encoder["default_output_length"] = 280  # only vLLM reads it
         settings = tiny_settings(processor, TINY_TILE_ENCODER | encoder)
         text = settings["text_config"]
         text |= {
@@ -133,6 +133,9 @@ class Gemma4(Gemma4Chat, SharingFamily):
         processor.image_processor.max_soft_tokens = max(_BUDGETS[0], self._budget(self.limits.max_pixels))
         processor.video_processor.max_soft_tokens = _FRAME_BUDGET
         return processor
+
+    def record_limits(self, architecture: Any) -> None:
+        setattr(architecture.vision_config, self.budget_key, self._limited.image_processor.max_soft_tokens)
 
     @property
     def patch_side(self) -> int:

@@ -18,6 +18,7 @@ _PATCH_EMBEDDER = re.compile(r"embed_vision\.(?=patch_|pos_)")
 class Gemma4Unified(Gemma4):
     name = "gemma4-unified"
     model_type = "gemma4_unified"
+    budget_key = "num_soft_tokens"
 
     @classmethod
     def tiny(cls) -> tuple[Any, Any]:
@@ -27,7 +28,7 @@ class Gemma4Unified(Gemma4):
             image_processor=transformers.Gemma4UnifiedImageProcessor(),
             video_processor=transformers.Gemma4UnifiedVideoProcessor(),
         )
-        embedder = {"mm_embed_dim": 64, "output_proj_dims": 64, "num_soft_tokens": 280}  # only vLLM reads the last
+        embedder = {"mm_embed_dim": 64, "output_proj_dims": 64}
         return transformers.Gemma4UnifiedConfig(**tiny_settings(processor, embedder)), processor
 
     def as_published(self, name: str, weight: Tensor) -> tuple[str, Tensor]:
