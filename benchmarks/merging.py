@@ -30,24 +30,24 @@ ROUNDINGS = {
 
 
 class Comparison:
-    """Holds a run in bfloat16 on vLLM, and the same model in fp32 with its adapter apart."""
+    """Holds a run in bfloat16, and the same model in fp32 with its adapter apart."""
 
-    def __init__(self, config, prompts):
-        def trainer(dtype, backend):
+    def __init__(self, config, prompts, backend="vllm"):
+        def trainer(dtype, sampler):
             changed = config.model_copy(deep=True)
             changed.model.dtype = dtype
-            changed.rollout.backend = backend
+            changed.rollout.backend = sampler
             changed.output = config.output / dtype
             return mmrl.Trainer(changed)
 
-        self.trainer = trainer("bfloat16", "vllm")
+        self.trainer = trainer("bfloat16", backend)
         self._exact = trainer("float32", "builtin")._actor
         run = self.trainer._stages.current
         rows = sweep(run.sources[0], range(len(run.sources[0])), run.actor.family, run.config)
         self._prompts = [prompt for _, prompt in islice(rows, prompts)]
 
     def measure(self, rounding, group_size):
-        """Returns the share of the true change in log-probs that vLLM shows, and its mean gap to the trainer."""
+        """Returns the shares of the true change in log-probs that the sampler and the trainer show, and their gap."""
         actor = self.trainer._actor
         actor.policy.version += 1  # so that the weights are sent again
         with ROUNDINGS[rounding]():
@@ -66,11 +66,20 @@ class Comparison:
         with exact.reference():
             before = scored_by(self._exact)
         change = scored_by(self._exact) - before
+        trained = scored_by(actor)
+        with actor.policy.reference():
+            untrained = scored_by(actor)
+
+        def share(logprobs):
+            return ((logprobs - before) @ change / (change @ change)).item() if change.any() else None
+
         return {
             "tokens": len(change),
             "true change": change.abs().mean().item(),
-            "share": ((sampled - before) @ change / (change @ change)).item() if change.any() else None,
-            "gap": (sampled - scored_by(actor)).abs().mean().item(),
+            "sampler's share": share(sampled),
+            "trainer's share": share(trained),
+            "share without the adapter": share(untrained),  # bfloat16's own error, which is 0 given enough tokens
+            "gap": (sampled - trained).abs().mean().item(),
         }
 
 
@@ -81,7 +90,7 @@ def main(steps):
             while comparison.trainer.steps_done < step:
                 comparison.trainer.step()
             for rounding in ROUNDINGS if step else ["stochastic"]:
-                print(f"step {step}, {rounding}:", comparison.measure(rounding, group_size=16), flush=True)
+                print(f"step {step}, {rounding}:", comparison.measure(rounding, group_size=48), flush=True)
 
 
 if __name__ == "__main__":

@@ -264,9 +264,9 @@ def ten_small_lora_steps():
     shares = []
     for draw in range(16):
         with patch("mmrl.models.rounding.derive_seed", partial(derive_seed, draw)):
-            shares.append(comparison.measure("stochastic", group_size=16)["share"])
+            shares.append(comparison.measure("stochastic", group_size=16)["sampler's share"])
     print(shares)
-    return comparison.measure("nearest", group_size=16)["share"], fmean(shares)
+    return comparison.measure("nearest", group_size=16)["sampler's share"], fmean(shares)
 
 
 def exported_family(name):

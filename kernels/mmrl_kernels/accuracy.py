@@ -43,7 +43,7 @@ def attention_error(varlen: Varlen, device: torch.device, dtype: torch.dtype, he
 def elementwise_error(
     backend: Elementwise, device: torch.device, dtype: torch.dtype, width: int, shape: AttentionShape, rows: int = 19
 ) -> float:
-    """Returns the worst relative error of the norms, the rotary embedding and SwiGLU, and of their gradients."""
+    """Returns the worst relative error of each elementwise operation, and of its gradients."""
     rotary = _random_rotary(rows, shape.head_size, dtype)
     rotary_on_device = Rotary(rotary.cos.to(device), rotary.sin.to(device))
 
@@ -67,6 +67,7 @@ def elementwise_error(
             [(rows, shape.heads, shape.head_size)],
         ),
         (partial(elementwise.swiglu, backend=backend), reference.swiglu, [matrix, matrix]),
+        (partial(elementwise.add_update, scale=1.5, backend=backend), partial(torch.add, alpha=1.5), [matrix, matrix]),
     ]
     return worst([error for fast, plain, shapes in cases for error in _errors(fast, plain, shapes, device, dtype)])
 

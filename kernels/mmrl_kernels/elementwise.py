@@ -1,4 +1,4 @@
-"""A transformer layer's elementwise work: RMS norm with the residual sum, rotary embedding and SwiGLU.
+"""A transformer layer's elementwise work: RMS norm with the residual sum, rotary embedding, SwiGLU and LoRA's sum.
 
 Each is one autograd node that keeps only its inputs, where plain torch would keep every intermediate result too. The
 arithmetic comes from an `Elementwise` back end: Triton on a GPU, and torch elsewhere.
@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from mmrl_kernels.matmul import widen
+from mmrl_kernels.rounding import noise_from, round_stochastically
 
 
 class Rotary(NamedTuple):
@@ -49,6 +50,9 @@ class Elementwise(Protocol):
 
     def swiglu_backward(self, d_output: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]: ...
 
+    def add_update(self, output: Tensor, update: Tensor, scale: float) -> Tensor:
+        """Takes bfloat16, in any shape."""
+
 
 def rms_norm(rows: Tensor, weight: Tensor, eps: float, backend: Elementwise) -> Tensor:
     """Normalises the last dimension."""
@@ -74,6 +78,18 @@ def swiglu(gate: Tensor, up: Tensor, backend: Elementwise) -> Tensor:
     """Computes `silu(gate) * up`."""
     output: Tensor = _SwiGLU.apply(gate, up, backend)
     return output
+
+
+def add_update(output: Tensor, update: Tensor, scale: float, backend: Elementwise) -> Tensor:
+    """Computes `output + scale * update`, and keeps a small update on average.
+
+    In bfloat16 the output already lies on the grid, so rounding to the nearest would drop every update that is less
+    than half a step. The sum is rounded stochastically instead. An update of zero changes nothing.
+    """
+    if output.dtype != torch.bfloat16:
+        return output.add(update, alpha=scale)
+    summed: Tensor = _AddUpdate.apply(output, update, scale, backend)
+    return summed
 
 
 class _Norm(torch.autograd.Function):
@@ -125,6 +141,17 @@ class _SwiGLU(torch.autograd.Function):
         return d_gate, d_up, None
 
 
+class _AddUpdate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, output: Tensor, update: Tensor, scale: float, backend: Elementwise) -> Tensor:
+        ctx.scale = scale
+        return backend.add_update(output, update, scale)
+
+    @staticmethod
+    def backward(ctx: Any, d_summed: Tensor) -> tuple[Tensor | None, ...]:
+        return d_summed, d_summed * ctx.scale, None, None
+
+
 class TorchElementwise:
     """Runs on any device, and works in place where it can."""
 
@@ -169,3 +196,6 @@ class TorchElementwise:
         d_gate = torch.ops.aten.silu_backward(d_output, gate).mul_(up)
         d_up = F.silu(gate).mul_(d_output)
         return d_gate, d_up
+
+    def add_update(self, output: Tensor, update: Tensor, scale: float) -> Tensor:
+        return round_stochastically(output.float().add_(update, alpha=scale), noise_from(output))

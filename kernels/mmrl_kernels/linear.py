@@ -25,6 +25,16 @@ def linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return _product(rows, weight, bias)
 
 
+def add_linear_(total: Tensor, rows: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+    """`total += linear(rows, weight, bias)`. The total is added before the product is rounded, so none is lost."""
+    if _pays(rows, weight):
+        total += _product(rows, weight, bias)
+        return
+    total.addmm_(rows, weight.T)
+    if bias is not None:
+        total += bias
+
+
 def matmul(rows: Tensor, matrix: Tensor) -> Tensor:
     """`rows @ matrix`, for a matrix in either layout."""
     if matrix.T.is_contiguous():

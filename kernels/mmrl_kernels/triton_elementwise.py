@@ -8,10 +8,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from mmrl_kernels import rounding
 from mmrl_kernels.elementwise import NormOutput, Rotary
 
 _TILE = 2048  # elements that one program works on at a time
 _MOST_PARTIAL_SUMS = 512  # of a norm's weight gradient; enough programs to fill any GPU
+_CUT_BITS = tl.constexpr(rounding.CUT_BITS)
+_CUT_MASK = tl.constexpr(rounding.CUT_MASK)
+_QUIET_NAN = tl.constexpr(rounding.QUIET_NAN)
+_GOLDEN_RATIO = tl.constexpr(rounding.GOLDEN_RATIO)
 
 
 @triton.jit(do_not_specialize=["row_count"])
@@ -157,6 +162,28 @@ def swiglu_backward_kernel(
     tl.store(d_up + offsets, upstream * gates * sigmoid, mask=inside)
 
 
+@triton.jit(do_not_specialize=["row_count"])
+def add_update_kernel(
+    output: tl.tensor,
+    update: tl.tensor,
+    summed: tl.tensor,
+    row_count: tl.int32,
+    scale: tl.float32,
+    WIDTH: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_WIDTH: tl.constexpr,
+) -> None:
+    row = (tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS))[:, None]
+    column = (tl.program_id(1) * BLOCK_WIDTH + tl.arange(0, BLOCK_WIDTH))[None, :]
+    inside = (row < row_count) & (column < WIDTH)
+    offsets = row * WIDTH + column
+    outputs = tl.load(output + offsets, mask=inside, other=0.0).to(tl.float32)
+    exact = outputs + scale * tl.load(update + offsets, mask=inside, other=0.0).to(tl.float32)
+    noise = ((outputs.to(tl.int32, bitcast=True) >> _CUT_BITS) * _GOLDEN_RATIO) & _CUT_MASK
+    bits = (tl.minimum(exact.to(tl.int32, bitcast=True), _QUIET_NAN) + noise) >> _CUT_BITS << _CUT_BITS
+    tl.store(summed + offsets, bits.to(tl.float32, bitcast=True), mask=inside)
+
+
 class TritonElementwise:
     """Launches one kernel for each call, and one more to add up a norm's weight gradient."""
 
@@ -246,6 +273,13 @@ class TritonElementwise:
             d_output.contiguous(), gate.contiguous(), up.contiguous(), d_gate, d_up, count, width, **tile
         )
         return d_gate, d_up
+
+    def add_update(self, output: Tensor, update: Tensor, scale: float) -> Tensor:
+        count, width = output.shape[:-1].numel(), output.shape[-1]
+        summed = output.new_empty(output.shape)
+        grid, tile = _pieces_of_rows(count, width)
+        add_update_kernel[grid](output.contiguous(), update.contiguous(), summed, count, scale, width, **tile)
+        return summed
 
 
 def _whole_rows(width: int) -> dict[str, int]:

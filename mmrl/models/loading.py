@@ -70,7 +70,7 @@ def _load_family(config: ModelConfig, with_processor: bool) -> Family:
             if not getattr(processor, "chat_template", None):
                 raise ValueError("it has no chat template, as an instruction-tuned checkpoint would")
             if (getattr(architecture, "image_token_id", None) or 0) >= len(processor.tokenizer):
-                raise ValueError(f"its tokenizer has only {len(processor.tokenizer)} tokens; is tokenizer.json missing?")
+                raise ValueError(f"its tokenizer has {len(processor.tokenizer)} tokens; is tokenizer.json missing?")
     return _family_class(architecture)(architecture, processor, config)
 
 

@@ -24,7 +24,7 @@ from mmrl.models.loading import load_weights, pick_device, pick_dtype
 from mmrl.models.sharding import Sharding
 from mmrl.models.shares import Shares
 from mmrl.models.sharing_family import SharingFamily
-from mmrl.models.shortcuts import speed_up_linear_layers
+from mmrl.models.shortcuts import keep_small_updates, speed_up_linear_layers
 from mmrl.models.trainable import choose_trainable, enable_checkpointing, routed_experts
 from mmrl_kernels.selection import Kernels, ModelShape, select_kernels
 from mmrl_kernels.softmax import BANNED, BANNED_EARLY, CappedSoftmax, Softmax
@@ -65,6 +65,7 @@ class Policy:
         self._adapter = choose_trainable(self.model, family.language_model(self.model), config.model, config.train.seed)
         if self._adapter and routed_experts(self.model):
             notice("LoRA adapts only linear layers, so this model's routed experts and their routers stay frozen.")
+        keep_small_updates(self.model, self.kernels.elementwise)
         self.has_plain_layers = False  # true if decoding can take the path with the fewest kernel launches
         if isinstance(family, SharingFamily):
             self._install_shortcuts(family)

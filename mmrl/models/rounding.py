@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from mmrl.core.seeds import derive_seed
+from mmrl_kernels.rounding import CUT_BITS, round_stochastically
 from mmrl_kernels.transfer import upload
 
-_CUT_BITS = 16  # bfloat16 is float32 without these
 _ROWS_AT_ONCE = 1 << 14  # bounds the scratch memory for an LM head
 
 
@@ -19,16 +19,15 @@ def rounded(exact: Tensor, dtype: torch.dtype, name: str) -> Tensor:
     """
     if dtype != torch.bfloat16 or exact.dtype != torch.float32:
         return exact.to(dtype)
-    bits = exact.contiguous().view(torch.int32).view(len(exact) if exact.ndim else 1, -1)
+    matrix = exact.reshape(len(exact) if exact.ndim else 1, -1)
     # A row's random bits XOR a column's are uniform and pairwise independent, and that fixes a matmul's mean and
     # variance. Unlike a whole matrix of them, they are cheap to draw on the host.
     generator = torch.Generator().manual_seed(derive_seed(0, name))
     by_row, by_column = (
-        upload(torch.randint(1 << _CUT_BITS, (size,), generator=generator, dtype=torch.int32), exact.device)
-        for size in bits.shape
+        upload(torch.randint(1 << CUT_BITS, (size,), generator=generator, dtype=torch.int32), exact.device)
+        for size in matrix.shape
     )
     parts = []
-    for rows, noise in zip(bits.split(_ROWS_AT_ONCE), by_row.split(_ROWS_AT_ONCE), strict=True):
-        cut = (noise[:, None] ^ by_column).add_(rows).bitwise_and_(-1 << _CUT_BITS)
-        parts.append(cut.view(torch.float32).to(dtype))
+    for rows, noise in zip(matrix.split(_ROWS_AT_ONCE), by_row.split(_ROWS_AT_ONCE), strict=True):
+        parts.append(round_stochastically(rows, noise[:, None] ^ by_column))
     return torch.cat(parts).view(exact.shape)

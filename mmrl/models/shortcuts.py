@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mmrl_kernels.elementwise import Elementwise, Rotary, add_rms_norm, rms_norm, rotate, swiglu
+from mmrl_kernels.elementwise import Elementwise, Rotary, add_rms_norm, add_update, rms_norm, rotate, swiglu
 from mmrl_kernels.linear import has_onednn, linear
 from mmrl_kernels.matmul import widen
 from mmrl_kernels.selection import Kernels
@@ -24,8 +24,13 @@ def speed_up_linear_layers(model: nn.Module, device: torch.device) -> None:
     for module in model.modules():
         if type(module) is nn.Linear and device.type == "cpu" and has_onednn(module.weight):
             _replace_forward(module, _linear)
-        elif getattr(module, "lora_A", None):
-            _replace_forward(module, _adapted)
+
+
+def keep_small_updates(model: nn.Module, elementwise: Elementwise) -> None:
+    """Replaces peft's sum of a layer and its adapter, which in bfloat16 drops most of a short run's training."""
+    for module in model.modules():
+        if getattr(module, "lora_A", None):
+            _replace_forward(module, partial(_adapted, elementwise))
 
 
 def use_rms_norm(norm: nn.Module, elementwise: Elementwise, eps: float, zero_centred: bool = False) -> None:
@@ -149,10 +154,10 @@ def _qwen_encoder_attention(
     return output
 
 
-def _adapted(module: Any, rows: Tensor) -> Tensor:
+def _adapted(elementwise: Elementwise, module: Any, rows: Tensor) -> Tensor:
     """Does peft's forward, less the checks for features that mmrl never turns on."""
     output: Tensor = module.base_layer(rows)
     if module.disable_adapters:
         return output
     update = module.lora_B["default"](module.lora_A["default"](rows))
-    return output.add(update, alpha=module.scaling["default"])
+    return add_update(output, update, module.scaling["default"], elementwise)

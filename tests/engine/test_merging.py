@@ -1,4 +1,7 @@
-"""A small LoRA update survives in bfloat16, wherever the adapter is merged."""
+"""A small LoRA update survives in bfloat16, whether the adapter is merged or kept apart."""
+
+import runpy
+from pathlib import Path
 
 import peft
 import pytest
@@ -12,6 +15,7 @@ from mmrl.models.loading import load_family, load_weights
 from mmrl.models.rounding import rounded
 from stock import make_policy, nudge
 
+BENCHMARK = Path(__file__).parents[2] / "benchmarks/merging.py"
 BF16 = torch.bfloat16
 SMALL_STEPS = "model.dtype=bfloat16", "train.learning_rate=1e-5"
 
@@ -47,6 +51,19 @@ def test_rounding_is_right_on_average_and_leaves_the_grid_alone():
     assert torch.equal(rounded(exact, BF16, "w"), found) and not torch.equal(rounded(exact, BF16, "v"), found)
     assert rounded(exact, torch.float32, "w") is exact
     assert [rounded(torch.ones(shape), BF16, "w").shape for shape in [(), (3,), (2, 3, 4)]] == [(), (3,), (2, 3, 4)]
+    assert rounded(torch.tensor([0x7FFFFFFF], dtype=torch.int32).view(torch.float32), BF16, "w").isnan()  # a GPU's NaN
+
+
+@pytest.mark.parametrize("family", ["qwen2.5-vl", "gemma3"], ids=["joined", "by layer"])
+def test_the_trainer_and_the_builtin_sampler_show_ten_small_steps(family):
+    training = "train={steps: 10, prompts_per_step: 8, learning_rate: 2e-5}", "model.lora.rank=16"
+    config = make_config(*training, "rollout={group_size: 32, max_new_tokens: 1}", family=family)
+    comparison = runpy.run_path(BENCHMARK)["Comparison"](config, prompts=16, backend="builtin")
+    comparison.trainer.train()
+    comparison.trainer._actor.config.rollout.max_new_tokens = 8
+    found = comparison.measure("stochastic", group_size=64)
+    for share in found["sampler's share"], found["trainer's share"]:
+        assert 0.95 < share - found["share without the adapter"] < 1.1
 
 
 def test_vllm_an_export_and_a_run_from_the_adapter_all_get_the_update():

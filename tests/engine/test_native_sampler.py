@@ -131,7 +131,8 @@ def test_the_launches_of_a_layer_for_one_decoded_token(family, lora, expected, m
         with watching_launches() as launches:
             model.hidden_states(torch.tensor([5, 6]), torch.tensor([0, 0]), StepMixer(attention, None))
         counts.append(len(launches))
-    assert counts[0] - counts[1] == expected
+    has_bias = qkv_layers(model._decoder.layers[0])[0].bias is not None
+    assert counts[0] - counts[1] == expected + (has_bias and lora != "null")
 
 
 def test_joined_weights_are_the_parameters_themselves():

@@ -5,7 +5,7 @@ import torch
 
 from mmrl_kernels import accuracy, selection
 from mmrl_kernels.decode import TorchDecodeAttention
-from mmrl_kernels.elementwise import TorchElementwise
+from mmrl_kernels.elementwise import TorchElementwise, add_update
 from mmrl_kernels.paged_cache import PAGE_SIZE, AttentionShape, CachedSequence, PagedCache
 from mmrl_kernels.sampling import Distribution, torch_sample
 from mmrl_kernels.selection import TOLERANCE, Kernels, ModelShape
@@ -29,6 +29,26 @@ def kernels(request):
 )
 def test_elementwise_outputs_and_gradients(kernels, rows, width, shape, dtype, bound):
     assert accuracy.elementwise_error(kernels.elementwise, CPU, dtype, width, AttentionShape(*shape), rows) < bound
+
+
+def test_a_small_update_is_kept_on_average_in_bfloat16(kernels):
+    torch.manual_seed(0)
+    output = torch.randn(2, 100, 1000).bfloat16()
+    assert torch.equal(add_update(output, torch.zeros_like(output), 2.0, kernels.elementwise), output)
+    update = (1e-4 * torch.randn(output.shape)).bfloat16()
+
+    def share(summed):
+        return ((summed.float() - output) * update).sum() / (2 * update.float().square().sum())
+
+    summed = add_update(output, update, 2.0, kernels.elementwise)
+    assert share(output + 2 * update) < 0.2 and share(summed) == pytest.approx(1, abs=0.05)
+    assert torch.equal(summed, TorchElementwise().add_update(output, update, 2.0))
+
+
+def test_an_update_hides_no_nan_or_infinity(kernels):
+    output = torch.tensor([[torch.nan, 1.0, torch.inf, -torch.inf]]).bfloat16()
+    update = torch.tensor([[1.0, torch.nan, 1.0, 1.0]]).bfloat16()
+    torch.testing.assert_close(add_update(output, update, 1.0, kernels.elementwise), output + update, equal_nan=True)
 
 
 def test_a_norms_weight_gradient_where_each_program_has_several_blocks(monkeypatch):

@@ -47,6 +47,7 @@ def launch_every_kernel(dtype, width, mlp_width, shape, has_norms, vocabulary):
     layers.rotate(empty(8, shape.heads, shape.head_size), rotary)
     gate, up = empty(8, 2 * mlp_width).chunk(2, dim=1)
     layers.swiglu_backward(layers.swiglu(gate, up), gate, up)
+    layers.add_update(empty(8, mlp_width, dtype=torch.bfloat16), empty(8, mlp_width, dtype=torch.bfloat16), 2.0)
 
     widths = [heads * shape.head_size for heads in (shape.heads, shape.key_heads, shape.key_heads)]
     norms = HeadNorms(empty(shape.head_size), empty(shape.head_size), 1e-6) if has_norms else None

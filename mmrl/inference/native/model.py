@@ -1,8 +1,8 @@
 """The language model for one new token in each row."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -12,11 +12,19 @@ from mmrl.models.layers.stack import PackedTokens
 from mmrl.models.policy import Policy
 from mmrl.models.sharing_family import SharingFamily
 from mmrl_kernels.decode import DecodeAttention, HeadNorms
-from mmrl_kernels.linear import linear
+from mmrl_kernels.linear import add_linear_, linear
 from mmrl_kernels.matmul import wide_matmul
 from mmrl_kernels.recurrence import DeltaInputs
 from mmrl_kernels.softmax import soft_cap
 from mmrl_kernels.state_cache import DecodeRecurrence
+
+
+class Update(NamedTuple):
+    """Stands for `scale * low_rank @ up`."""
+
+    low_rank: Tensor
+    up: Tensor
+    scale: float
 
 
 class JoinedLinear:
@@ -35,6 +43,20 @@ class JoinedLinear:
             return [linear(rows, weight, bias) for weight, bias in self._parts]
         return linear(rows, *self._joined).split_with_sizes(self._widths, dim=1)
 
+    def plus(self, rows: Tensor, updates: Mapping[int, Update]) -> Sequence[Tensor]:
+        """Adds updates to some of the layers. They go in first, since a rounded output would swallow a small one."""
+        allocate = rows.new_empty if len(updates) == len(self._widths) else rows.new_zeros
+        total = allocate((len(rows), sum(self._widths)))
+        outputs = total.split_with_sizes(self._widths, dim=1)
+        for number, (low_rank, up, scale) in updates.items():
+            outputs[number].addmm_(low_rank, up, beta=0, alpha=scale)
+        if self._joined is None:
+            for output, (weight, bias) in zip(outputs, self._parts, strict=True):
+                add_linear_(output, rows, weight, bias)
+        else:
+            add_linear_(total, rows, *self._joined)
+        return outputs
+
 
 class Projection:
     """Joined linear layers with their LoRA adapters, which are not merged since bf16 would round them away."""
@@ -50,11 +72,10 @@ class Projection:
         ]
 
     def __call__(self, rows: Tensor) -> Sequence[Tensor]:
-        outputs = self._base(rows)
-        if self._down:
-            for low_rank, (number, up, scale) in zip(self._down(rows), self._ups, strict=True):
-                outputs[number].addmm_(low_rank, up, alpha=scale)
-        return outputs
+        if self._down is None:
+            return self._base(rows)
+        parts = zip(self._down(rows), self._ups, strict=True)
+        return self._base.plus(rows, {number: Update(low_rank, up, scale) for low_rank, (number, up, scale) in parts})
 
 
 class DecodeLayer:
