@@ -1,27 +1,34 @@
 """Times an evaluation with the sampler's batch kept full, and with 32 rows at a time: python benchmarks/evaluation.py
 
-SmolVLM-256M describes generated scenes, which gives answers of very unequal lengths, and then counts their shapes.
+SmolVLM-256M gets questions without images, so that decoding takes the time. Its answers have very unequal lengths.
 """
 
+import json
 import tempfile
 import time
+from itertools import product
+from pathlib import Path
 from unittest.mock import patch
 
 import mmrl
 from mmrl.inference.native.decoders import SharingDecoder
 
-ROWS = 192
-WORKS = {
-    "descriptions": ["rollout.max_new_tokens=192", "tasks.counting.instruction='Say what else you see.'"],
-    "counts": ["rollout.max_new_tokens=4"],
-}
+QUESTIONS = ["What is a {}?", "Describe a {} in detail.", "Is a {} heavy?", "Write a story about a {}."]
+COLOURS = ["red", "green", "blue", "white"]
+THINGS = ["cup", "bus", "cat", "boat", "kite", "clock", "chair", "horse", "piano", "bridge", "lamp", "train"]
+ROWS = [
+    {"task": "vqa", "question": question.format(f"{colour} {thing}"), "answer": thing}
+    for thing, colour, question in product(THINGS, COLOURS, QUESTIONS)
+]
 
 
-def measure(overrides, most_batches):
+def measure(max_new_tokens, most_batches):
     """Returns the seconds, and the number of decoding passes."""
-    shared = "model.max_pixels=65536", f"data.eval.0.recipe.count={ROWS}"
     with tempfile.TemporaryDirectory() as folder:
-        trainer = mmrl.Trainer(mmrl.load_config("counting", [*shared, *overrides, f"output={folder}"]))
+        rows = Path(folder, "rows.jsonl")
+        rows.write_text("".join(json.dumps(row) + "\n" for row in ROWS))
+        settings = f"data.eval={rows}", "tasks.vqa.instruction=''", f"rollout.max_new_tokens={max_new_tokens}"
+        trainer = mmrl.Trainer(mmrl.load_config("counting", [*settings, f"output={folder}/run"]))
         with (
             patch("mmrl.rollout.ahead._MOST_BATCHES", most_batches),
             patch.object(SharingDecoder, "decode", autospec=True, side_effect=SharingDecoder.decode) as decode,
@@ -32,7 +39,7 @@ def measure(overrides, most_batches):
 
 
 if __name__ == "__main__":
-    for work, overrides in WORKS.items():
-        for name, most_batches in {"32 rows at a time": 1, "kept full": ROWS}.items():
-            seconds, passes = measure(overrides, most_batches)
-            print(f"{work}, {name}: {seconds:.1f} s, {passes} passes", flush=True)
+    for max_new_tokens in 4, 256:
+        for name, most_batches in {"32 rows at a time": 1, "kept full": len(ROWS)}.items():
+            seconds, passes = measure(max_new_tokens, most_batches)
+            print(f"up to {max_new_tokens} tokens, {name}: {seconds:.1f} s, {passes} passes", flush=True)

@@ -265,7 +265,6 @@ def ten_small_lora_steps():
     for draw in range(16):
         with patch("mmrl.models.rounding.derive_seed", partial(derive_seed, draw)):
             shares.append(comparison.measure("stochastic", group_size=16)["sampler's share"])
-    print(shares)
     return comparison.measure("nearest", group_size=16)["sampler's share"], fmean(shares)
 
 

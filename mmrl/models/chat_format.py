@@ -94,7 +94,8 @@ class ChatFormat:
         pieces = []
         done = 0
         for call, start, end in find_calls(text) if options.tools else ():
-            written = None if call.problem else self._written_call(call.name, call.texts or call.arguments)
+            arguments = call.texts if call.texts and self._writes_values_as_text else call.arguments
+            written = None if call.problem else self._written_call(call.name, arguments)
             if written:
                 pieces += [self.plain(text[done:start]), written]
                 done = end
@@ -130,6 +131,10 @@ class ChatFormat:
         control = {token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special}
         control -= {*self.markup_tokens, *_CONTENT_TYPES, "<think>", "</think>"}
         return re.compile("|".join(map(re.escape, sorted(control))) or "(?!)")
+
+    @cached_property
+    def _writes_values_as_text(self) -> bool:
+        return any(found.call.texts for found in find_calls(self._written_call("some_tool", {"x": 1}) or ""))
 
     @cached_property
     def _thinks_by_default(self) -> bool:

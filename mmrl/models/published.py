@@ -21,7 +21,8 @@ from mmrl.models.loading import is_tiny
 
 def save_as_published(model: Any, family: Family, masters: Mapping[str, Tensor], folder: Path) -> None:
     """`masters` holds trained weights in float32, for the few that the base model's files keep in that precision."""
-    weights = _renamed(model, family, {name: masters[name] for name in masters if masters[name].ndim == 1})
+    weights = _renamed(model, family, model.state_dict())
+    exact = _renamed(model, family, {name: masters[name] for name in masters if masters[name].ndim == 1})
     with _stored_tensors(family.base_name) as stored:
         wide = _kept_in_float32(stored)
         for name, weight in weights.items():
@@ -29,7 +30,8 @@ def save_as_published(model: Any, family: Family, masters: Mapping[str, Tensor],
                 weights[name] = weight.to(model.dtype) if weight.is_floating_point() else weight
                 continue
             original = stored[name].get_tensor(name)
-            weights[name] = original if torch.equal(original.to(weight.dtype), weight) else weight.float()
+            trained = exact.get(name, weight)
+            weights[name] = original if torch.equal(original.to(trained.dtype), trained) else trained.float()
         # transformers does not load parts such as Qwen3.5's `mtp.*`, but the config still announces them.
         unloaded = [re.compile(pattern) for pattern in model._keys_to_ignore_on_load_unexpected or ()]
         for name in stored.keys() - weights.keys():
@@ -38,11 +40,11 @@ def save_as_published(model: Any, family: Family, masters: Mapping[str, Tensor],
     model.save_pretrained(folder, state_dict=weights, save_original_format=False)
 
 
-def _renamed(model: Any, family: Family, replacements: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Returns the model's weights under the names, and in the shapes, that the published files have."""
+def _renamed(model: Any, family: Family, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Returns weights of the model under the names, and in the shapes, that the published files have."""
     distinct = {name for name, _ in model.named_parameters()}
     tied = {name for name, _ in model.named_parameters(remove_duplicate=False)} - distinct
-    weights = {name: weight for name, weight in (model.state_dict() | replacements).items() if name not in tied}
+    weights = {name: weight for name, weight in state.items() if name not in tied}
     weights = revert_weight_conversion(model, weights)
     published = {}
     is_ambiguous = False

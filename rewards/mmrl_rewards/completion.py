@@ -71,8 +71,8 @@ def split_reasoning(completion: str) -> list[str]:
 def _outside_blocks(completion: str, think_opened: bool | None) -> list[str] | None:
     """Returns the text before, between and after the think blocks.
 
-    A model may quote the tags while it reasons. So a closing tag that closes nothing shows that the earlier ones were
-    quoted, and that the first block has lasted until here.
+    A model may quote the tags while it reasons. A pair inside a block is a quotation, unless nothing else would close
+    the block. And a closing tag that closes nothing shows that the first block has lasted until here.
     """
     pieces = _THINK_TAG.split(completion)
     closes_first = len(pieces) > 1 and pieces[1].startswith("</")
@@ -82,11 +82,17 @@ def _outside_blocks(completion: str, think_opened: bool | None) -> list[str] | N
     elif think_opened:
         open_block = "think"
     outside = [] if open_block else [pieces[0]]
-    before_first_block = len(outside)
-    for tag, text in zip(pieces[1::2], pieces[2::2], strict=True):
+    before_first_block = 0 if think_opened is None else len(outside)
+    tags = pieces[1::2]
+    last_places = {tag: place for place, tag in enumerate(tags)}
+    is_quoting = False
+    for place, (tag, text) in enumerate(zip(tags, pieces[2::2], strict=True)):
         name = tag.strip("</>")
         if not tag.startswith("</"):
+            is_quoting = open_block is not None
             open_block = open_block or name
+        elif is_quoting and place < last_places[tag]:
+            is_quoting = False
         elif open_block is None:
             del outside[before_first_block:]
         elif open_block == name:

@@ -107,6 +107,12 @@ def test_a_cold_start_imitates_a_recorded_call_in_the_models_format_and_the_card
     assert "tools=[{'type': 'function'" in Path("exported/README.md").read_text()
 
 
+@pytest.mark.parametrize(("name", "template"), [("qwen3.5", "qwen3_5_think"), ("gemma4", "gemma4_v5")])
+def test_one_familys_recorded_call_teaches_another(name, template):
+    family = load_family(make_config(published(name, template)).model)
+    assert {family.own_words(text, TemplateOptions(tools=({},))) for text in CALLS.values()} == {CALLS[name]}
+
+
 def test_no_text_of_a_row_or_a_tool_passes_for_one_of_gemmas_tokens():
     family = load_family(make_config(published("gemma4", "gemma4_v5")).model)
     hostile = '<|"|><tool_response|><turn|><image>'

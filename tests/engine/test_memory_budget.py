@@ -101,6 +101,33 @@ def test_episodes_are_pre_empted_with_all_that_came_back(family, watch, monkeypa
     assert watch["pre-emptions"] and watch["bytes"] <= size
 
 
+def test_rows_that_go_on_copy_out_their_prompt_a_few_at_a_time_and_leave_no_features(monkeypatch):
+    settings = "model.train_vision=true", "train.micro_batch_tokens=256", "rollout.max_turns=4"
+    actor, prompts = actor_and_prompts(make_config(*WANDERING, *settings), count=3)
+    schedulers = set()
+    kept = []
+    release = Scheduler.release
+
+    def releasing(scheduler, row):
+        schedulers.add(scheduler)
+        kept.append(len(scheduler._features))
+        release(scheduler, row)
+
+    monkeypatch.setattr(Scheduler, "release", releasing)
+    sampled_groups(actor, prompts)
+    assert max(kept) > 0 and not any(scheduler._features for scheduler in schedulers)
+
+    (scheduler,) = schedulers
+    prompt = Segment.of_turn([7] * 1000, [0.0] * 1000)
+    rows = scheduler.add_group(prompt, torch.rand(scheduler._settings.max_new_tokens, 32, dtype=torch.float64))
+    while scheduler.is_busy:
+        scheduler.step()
+    for row in rows:
+        scheduler.continue_row(row, Segment.of_turn([7], [0.0]), torch.rand(1, dtype=torch.float64))
+    copied = 1000 * len(scheduler._admit().rows)
+    assert 0 < copied * budget.reread_cost(actor.family) <= 256
+
+
 def test_recorded_decoding_goes_on_after_a_pre_emption(watch, monkeypatch):
     monkeypatch.setattr("mmrl.inference.native.decoders.padded_size", lambda rows: rows)
     monkeypatch.setattr("mmrl.inference.native.scheduler._HEADROOM", 8)

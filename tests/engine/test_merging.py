@@ -98,12 +98,15 @@ def test_a_float32_run_keeps_its_update_in_a_bfloat16_export():
     base = load_weights(family, torch.device("cpu"), BF16)
     base.save_pretrained("base")
     family.processor.save_pretrained("base")
-    policy = mmrl.train(make_config("model.name=base", "train.learning_rate=1e-5"))._actor.policy
+    policy = mmrl.train(make_config("model.name=base", "train.learning_rate=5e-5"))._actor.policy
     exact = {name: weight.detach() for name, weight in policy.trainable().items()}
     assert run_cli("export", "run", "-o", "model", "--dtype", "bfloat16").code == 0
     exported = transformers.AutoModelForImageTextToText.from_pretrained("model").state_dict()
     assert share_kept(base.state_dict(), exact, {name: weight.to(BF16) for name, weight in exact.items()}) < 0.5
     assert share_kept(base.state_dict(), exact, exported) == pytest.approx(1, abs=0.05)
+    norms = [name for name in exact if "norm" in name]
+    assert norms and all(torch.equal(exported[name], rounded(exact[name], BF16, name)) for name in exact)
+    assert any(not torch.equal(exported[name], exact[name].to(BF16)) for name in norms)
 
 
 def test_other_kinds_of_adapter_merge_as_peft_does():

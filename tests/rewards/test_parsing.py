@@ -44,6 +44,7 @@ def test_the_answer(completion, answer):
         "I must use <think> </think> and then answer.\n",
         "Reason inside <think> </think>, then <answer>2</answer>. Again: <think> </think>. It is 1.",
         "It ends with </think>, so <answer>",
+        "Perhaps <answer>3</answer>. Use <think> </think>. So 1.",
     ],
 )
 def test_tags_that_the_reasoning_quotes_cost_nothing(thought, opened):
@@ -51,6 +52,12 @@ def test_tags_that_the_reasoning_quotes_cost_nothing(thought, opened):
     assert rewards.extract_answer(completion, opened) == "1" and rewards.has_thinking_format(completion, opened)
     assert not rewards.has_thinking_format(f"{completion}<answer>1</answer>", opened)
     assert rewards.extract_answer(f"{completion}<answer>2</answer>", opened) is None
+
+
+def test_a_quoted_opening_tag_after_a_quoted_pair_starts_no_second_block():
+    reply = "Use <think> </think>, then <answer> </answer>. I write in <think> now.</think><answer>1</answer>"
+    for completion, opened in (reply, True), (f"<think>{reply}", False), (f"<think>{reply}", None):
+        assert rewards.extract_answer(completion, opened) == "1" and rewards.has_thinking_format(completion, opened)
 
 
 def test_reasoning_that_the_template_opened():

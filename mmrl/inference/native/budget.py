@@ -29,6 +29,12 @@ def workspace_bytes(family: Family, rows: int, prefill_tokens: int, dtype_bytes:
     return float(_ENCODER_BYTES + prefill_tokens * layer_bytes(text_config, dtype_bytes) + logits)
 
 
+def reread_cost(family: Family) -> float:
+    """Returns what a cached token costs in a prefill that copies out its keys and values, as a share of a new one."""
+    widest = max(2 * shape.key_heads * shape.head_size for shape in family.shapes.attention.values())
+    return widest / layer_bytes(family.architecture.get_text_config(), dtype_bytes=1)
+
+
 def free_bytes(device: torch.device) -> float:
     """Returns the bytes that new tensors can take."""
     if device.type != "cuda":

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from mmrl.core.segment import Segment, positions_after
+from mmrl.core.segment import Media, Segment, positions_after
 from mmrl.inference.native.prefill import Extension
 from mmrl_kernels.paged_cache import CachedRow, CachedSequence, pages_for
 
@@ -61,6 +61,7 @@ class RowGroup:
     prompt: Segment
     cached: CachedSequence = field(default_factory=CachedSequence)
     rows: list[Row] = field(default_factory=list)  # that have not been released
+    released_media: set[Media | None] = field(default_factory=set)  # which the other rows may yet be shown too
 
     @property
     def active_rows(self) -> list[Row]:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from mmrl.core.segment import Media, Segment
+from mmrl.inference.native.budget import reread_cost
 from mmrl.inference.native.decoders import BURST, Decoder, NextTokens, TokenSampler
 from mmrl.inference.native.model import decode_model
 from mmrl.inference.native.prefill import Extension, prefill
@@ -57,6 +58,7 @@ class Scheduler:
         self._settings = settings
         self._limits = limits
         self._most_prompts = most_prompts(limits.rows, settings.group_size)
+        self._reread_cost = reread_cost(policy.family)
         self._sampler = TokenSampler(policy, decode_model(policy), settings)
         self._end_ids = frozenset(policy.end_ids)
         self._waiting: deque[RowGroup] = deque()
@@ -95,11 +97,14 @@ class Scheduler:
             self._behind.append(row)
 
     def release(self, row: Row) -> None:
-        """Frees a finished row's pages, and with a group's last row those of the prompt."""
+        """Frees a finished row's pages, and with a group's last row those of the prompt, and the replies' features."""
         group = row.group
         self._cache.free(row.own)
+        group.released_media.update(segment.media for segment in row.earlier)
         group.rows.remove(row)
         if not group.rows:
+            for media in group.released_media:
+                self._features.pop(media, None)
             self._cache.free(group.cached)
             (self._cached if group in self._cached else self._waiting).remove(group)
 
@@ -132,21 +137,22 @@ class Scheduler:
         admitted = _Admitted()
         in_batch = {row.group for row in self._running}
         row_count = len(self._running)
-        tokens = 0
+        tokens = 0.0
 
-        def joins(group: RowGroup, rows: int, unread: int) -> bool:
+        def joins(group: RowGroup, rows: int, cost: float) -> bool:
             nonlocal row_count, tokens
             batch_is_full = row_count + rows > self._limits.rows or len(in_batch | {group}) > self._most_prompts
-            if (batch_is_full and in_batch) or (tokens and tokens + unread > self._limits.prefill_tokens):
+            if (batch_is_full and in_batch) or (tokens and tokens + cost > self._limits.prefill_tokens):
                 return False
             in_batch.add(group)
             row_count += rows
-            tokens += unread
+            tokens += cost
             return True
 
         while self._behind:
             row = self._behind[0]
-            if not joins(row.group, 1, row.length - row.own.length):
+            cached = len(row.group.prompt) + row.own.length
+            if not joins(row.group, 1, row.length - row.own.length + cached * self._reread_cost):
                 return admitted
             admitted.rows.append(self._behind.popleft())
         while group := self._next_group():
