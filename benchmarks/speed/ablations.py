@@ -37,7 +37,7 @@ def _separate_training_rows():
 
 def _encoder_again_for_training():
     policy.Policy.cache_features = lambda self, prompts: None
-    policy.Policy.features = lambda self, prompts: self._encode_media(prompts)
+    policy.Policy.features = lambda self, prompts, known=None: self._encode_media(prompts)
 
 
 def _encoder_for_each_completion():

@@ -11,7 +11,7 @@ from measure import peak_bytes, timed
 from mmrl import Completion, Message, Turn
 from mmrl.algorithms.losses import kl_estimate
 from mmrl.config.loading import load_config
-from mmrl.core.segment import Segment
+from mmrl.core.segment import AS_PUBLISHED, Segment
 from mmrl.core.trajectory import RolloutGroup, Trajectory
 from mmrl.core.video import Clip
 from mmrl.distributed.cluster import Cluster
@@ -45,7 +45,8 @@ def _setup(work, folder):
     for number in range(1, work.group + 1):  # no two crops are equal, so only the first image can be shared
         crop = picture(replace(work, side=work.crop_side), number)
         call = turn(work.tokens // 2)
-        result = encode_observation(family, [Turn("tool", "", [crop])], family.resize([crop], []), call.ids[-1])
+        results = [("zoom", Turn("tool", "", [crop]))]
+        result = encode_observation(family, results, family.resize([crop], []), call.ids[-1], AS_PUBLISHED)
         result.media_so_far = joint_media(family, family.resize([first_image, crop], []))
         episodes.append(([call, result, turn(work.tokens // 2)], rng.gauss()))
     return config, family, family.encode([Message("user", f"<image>{QUESTION}")], [first_image], []), episodes

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from mmrl_kernels.matmul import widen
-from mmrl_kernels.rounding import noise_from, round_stochastically
+from mmrl_kernels.rounding import HALF_A_STEP, WIDEST_STEP, noise_from, round_stochastically
 
 
 class Rotary(NamedTuple):
@@ -84,7 +84,8 @@ def add_update(output: Tensor, update: Tensor, scale: float, backend: Elementwis
     """Computes `output + scale * update`, and keeps a small update on average.
 
     In bfloat16 the output already lies on the grid, so rounding to the nearest would drop every update that is less
-    than half a step. The sum is rounded stochastically instead. An update of zero changes nothing.
+    than half a step. So an update of up to a step is rounded stochastically, and a larger one is spared that noise. An
+    update of zero changes nothing.
     """
     if output.dtype != torch.bfloat16:
         return output.add(update, alpha=scale)
@@ -198,4 +199,6 @@ class TorchElementwise:
         return d_gate, d_up
 
     def add_update(self, output: Tensor, update: Tensor, scale: float) -> Tensor:
-        return round_stochastically(output.float().add_(update, alpha=scale), noise_from(output))
+        scaled = scale * update.float()
+        is_large = scaled.abs() > WIDEST_STEP * output.abs()
+        return round_stochastically(scaled.add_(output), noise_from(output).masked_fill_(is_large, HALF_A_STEP))

@@ -6,6 +6,8 @@ from torch import Tensor
 CUT_BITS = 16  # bfloat16 is float32 without these
 CUT_MASK = (1 << CUT_BITS) - 1
 QUIET_NAN = 0x7FC00000  # a GPU's own NaN has every bit set but the sign, so noise would carry it over into zero
+HALF_A_STEP = 1 << (CUT_BITS - 1)  # as the noise, this rounds to the nearest
+WIDEST_STEP = 2.0**-7  # between bfloat16's values, as a share of their size
 GOLDEN_RATIO = 40503  # times 2 ** -16; its multiples spread evenly over 16 bits
 
 

@@ -16,6 +16,8 @@ _MOST_PARTIAL_SUMS = 512  # of a norm's weight gradient; enough programs to fill
 _CUT_BITS = tl.constexpr(rounding.CUT_BITS)
 _CUT_MASK = tl.constexpr(rounding.CUT_MASK)
 _QUIET_NAN = tl.constexpr(rounding.QUIET_NAN)
+_HALF_A_STEP = tl.constexpr(rounding.HALF_A_STEP)
+_WIDEST_STEP = tl.constexpr(rounding.WIDEST_STEP)
 _GOLDEN_RATIO = tl.constexpr(rounding.GOLDEN_RATIO)
 
 
@@ -178,9 +180,10 @@ def add_update_kernel(
     inside = (row < row_count) & (column < WIDTH)
     offsets = row * WIDTH + column
     outputs = tl.load(output + offsets, mask=inside, other=0.0).to(tl.float32)
-    exact = outputs + scale * tl.load(update + offsets, mask=inside, other=0.0).to(tl.float32)
+    scaled = scale * tl.load(update + offsets, mask=inside, other=0.0).to(tl.float32)
     noise = ((outputs.to(tl.int32, bitcast=True) >> _CUT_BITS) * _GOLDEN_RATIO) & _CUT_MASK
-    bits = (tl.minimum(exact.to(tl.int32, bitcast=True), _QUIET_NAN) + noise) >> _CUT_BITS << _CUT_BITS
+    noise = tl.where(tl.abs(scaled) > tl.abs(outputs) * _WIDEST_STEP, _HALF_A_STEP, noise)
+    bits = (tl.minimum((outputs + scaled).to(tl.int32, bitcast=True), _QUIET_NAN) + noise) >> _CUT_BITS << _CUT_BITS
     tl.store(summed + offsets, bits.to(tl.float32, bitcast=True), mask=inside)
 
 

@@ -45,6 +45,17 @@ def test_a_small_update_is_kept_on_average_in_bfloat16(kernels):
     assert torch.equal(summed, TorchElementwise().add_update(output, update, 2.0))
 
 
+def test_updates_of_any_size_are_kept_and_large_ones_get_no_more_noise_than_a_plain_sum(kernels):
+    torch.manual_seed(0)
+    output, direction = torch.randn(2, 100, 1000).bfloat16()
+    for size in 1e-3, 3e-3, 1e-2, 3e-2, 0.3:
+        update = size * direction
+        exact = output.float() + update
+        error = add_update(output, update, 1.0, kernels.elementwise) - exact
+        assert abs((error * update).sum() / update.float().square().sum()) < 0.02
+    assert error.norm() < 1.05 * (output + update - exact).norm()
+
+
 def test_an_update_hides_no_nan_or_infinity(kernels):
     output = torch.tensor([[torch.nan, 1.0, torch.inf, -torch.inf]]).bfloat16()
     update = torch.tensor([[1.0, torch.nan, 1.0, 1.0]]).bfloat16()
