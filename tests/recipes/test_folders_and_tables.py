@@ -108,6 +108,15 @@ def test_a_hugging_face_data_set(monkeypatch):
     assert Image.open(rows[1]["images"][0]).tobytes() == noise(9, 9, 1).tobytes()
 
 
+def test_a_data_set_that_cannot_be_read_is_named(monkeypatch):
+    datasets = pytest.importorskip("datasets")
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", Path("cache").absolute())
+    make({"broken/train.jsonl": '{"image": "a.png"}\n{"image": \n'})
+    result = run_cli("data", "table", "dataset=broken", "-o", "rows.jsonl")
+    assert result.code != 0 and "the datasets package cannot read broken" in result.err
+
+
 def test_conversations():
     def record(reply, **more):
         return {
