@@ -1,8 +1,10 @@
 """Connects the processes of a run, and carries small Python objects between them."""
 
+import atexit
 import os
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -20,6 +22,7 @@ from mmrl.distributed.watchdog import Watchdog
 
 _Item = TypeVar("_Item")
 _SECONDS_TO_WAIT_FOR_A_SAVE = 30
+_SECONDS_FOR_GLOO_AT_EXIT = 0.25
 
 
 class SyncedError(UserError):
@@ -149,6 +152,9 @@ def join(timeout: float) -> Cluster:
     _cluster = Cluster(place.rank, place.size, dist.new_group(backend="gloo", timeout=time_limit))
     _watchdog = watchdog
     watchdog.start()
+    # A thread of gloo's frees the last collective's tensors, and aborts the process if Python has begun to shut down.
+    # Destroying a group does not end those threads while anything refers to it.
+    atexit.register(time.sleep, _SECONDS_FOR_GLOO_AT_EXIT)
     return _cluster
 
 

@@ -4,6 +4,7 @@ import os
 import random
 import signal
 import socket
+import subprocess
 import sys
 import time
 from contextlib import ExitStack
@@ -15,6 +16,7 @@ import torch
 import yaml
 
 from helpers import noise, read_jsonl, run_cli, settings
+from mmrl.distributed.environment import STORE_FILE, keep_to_loopback
 from mmrl.run.checkpoints import Checkpoint, complete
 from processes import TESTS, kill, running, wait_until
 from rank_cases import HELD_OUT, saved_weights, timeless
@@ -198,3 +200,14 @@ def test_a_programs_own_error_on_several_ranks_is_shown(tmp_path):
         ranks = [running([sys.executable, "-c", program], f"log-{each['RANK']}", **job, **each) for each in places]
         assert [process.wait(60) for process in list(map(stack.enter_context, ranks))] == [1, 1]
     assert "my message" in Path("log-0").read_text() + Path("log-1").read_text()
+
+
+def test_ranks_exit_cleanly_right_after_a_collective(tmp_path):
+    script = "from mmrl.distributed.cluster import join; cluster = join(60); [cluster.all_gather(1) for _ in range(3)]"
+    for attempt in range(6):  # the fault is a race, which a process lost about one time in three
+        place = {"WORLD_SIZE": "2", STORE_FILE: str(tmp_path / f"store{attempt}")}
+        environments = [os.environ | place | {"RANK": rank, "LOCAL_RANK": rank} for rank in "01"]
+        for environment in environments:
+            keep_to_loopback(environment)
+        ranks = [subprocess.Popen([sys.executable, "-c", script], env=environment) for environment in environments]
+        assert [rank.wait(90) for rank in ranks] == [0, 0]
