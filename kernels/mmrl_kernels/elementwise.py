@@ -83,9 +83,9 @@ def swiglu(gate: Tensor, up: Tensor, backend: Elementwise) -> Tensor:
 def add_update(output: Tensor, update: Tensor, scale: float, backend: Elementwise) -> Tensor:
     """Computes `output + scale * update`, and keeps a small update on average.
 
-    In bfloat16 the output already lies on the grid, so rounding to the nearest would drop every update that is less
-    than half a step. So an update of up to a step is rounded stochastically, and a larger one is spared that noise. An
-    update of zero changes nothing.
+    The output is already a bfloat16 value, so rounding the sum to the nearest would drop any update below half the
+    gap to the next value. Updates of up to about that gap are rounded stochastically. Larger ones are rounded to the
+    nearest, which adds less noise. An update of zero changes nothing.
     """
     if output.dtype != torch.bfloat16:
         return output.add(update, alpha=scale)

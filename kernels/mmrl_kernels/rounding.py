@@ -8,7 +8,7 @@ CUT_MASK = (1 << CUT_BITS) - 1
 QUIET_NAN = 0x7FC00000  # a GPU's own NaN has every bit set but the sign, so noise would carry it over into zero
 HALF_A_STEP = 1 << (CUT_BITS - 1)  # as the noise, this rounds to the nearest
 WIDEST_STEP = 2.0**-7  # between bfloat16's values, as a share of their size
-GOLDEN_RATIO = 40503  # times 2 ** -16; its multiples spread evenly over 16 bits
+GOLDEN_RATIO = 40503  # 2 ** 16 over the golden ratio, the multiplier of Fibonacci hashing
 
 
 def round_stochastically(exact: Tensor, noise: Tensor) -> Tensor:
