@@ -18,6 +18,8 @@ from mmrl.core.sample import Video
 
 # FFmpeg reads more than these, but a playlist, for example, would have it open other files and URLs.
 _CONTAINERS = "mov,mp4,matroska,webm,avi,mpegts,mpeg,flv,asf,ogg,gif,h264,hevc"
+# Before version 19, PyAV refuses a file whose tags are not UTF-8, unless it is told not to.
+_LENIENT: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,7 @@ def open_video(video: Video) -> Iterator[tuple[Any, Any]]:
     source = io.BytesIO(video.source) if isinstance(video.source, bytes) else f"file:{video.source}"
     options = {"format_whitelist": _CONTAINERS}
     try:
-        with av.open(source, "r", container_options=options, metadata_errors="ignore") as container:
+        with av.open(source, "r", container_options=options, **_LENIENT) as container:
             if not container.streams.video:
                 raise ValueError("it has no video stream")
             yield container, container.streams.video[0]
@@ -76,7 +78,7 @@ def read_timeline(video: Video) -> Timeline:
             times = [number / rate for number in range(len(packet_stamps))]
         if has_decoding_stamps:
             times = _times_shown(times, stream.codec_context.reorder_depth, rate)
-        length = times[-1] + _last_frame_length(times, rate)
+        length = times[-1] + last_frame_length(times, rate)
         start = video.start or 0.0
         if start >= length:
             raise ValueError(f"it ends at {length:.2f} s, before the clip's start")
@@ -91,13 +93,13 @@ def read_timeline(video: Video) -> Timeline:
 
 def _times_shown(decoding_times: list[float], delay: int, rate: float) -> list[float]:
     """Returns when frames are shown. With B-frames, each leaves the decoder `delay` packets after its own place."""
-    step = _last_frame_length(decoding_times, rate)
+    step = last_frame_length(decoding_times, rate)
     after_the_end = [decoding_times[-1] + step * (number + 1) for number in range(delay)]
     times = (decoding_times + after_the_end)[delay:]
     return [time - times[0] for time in times]
 
 
-def _last_frame_length(times: list[float], rate: float) -> float:
+def last_frame_length(times: list[float], rate: float) -> float:
     """Returns how long the last frame stays on screen, which is as long as the average one outside any pauses."""
     gaps = sorted(later - earlier for earlier, later in pairwise(times))
     if not gaps:
