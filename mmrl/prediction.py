@@ -102,7 +102,8 @@ def _config_of_export(export: Path, usage: Usage, overrides: Sequence[str]) -> C
     except UserError as error:
         if not usage.plugins:
             raise
-        names = [str(export / PLUGIN_FOLDER / name) if name.endswith(".py") else name for name in usage.plugins]
+        copies = {name: export / PLUGIN_FOLDER / name for name in usage.plugins}
+        names = [str(copy) if copy.is_file() else name for name, copy in copies.items()]
         flags = " ".join(f"--plugin {name}" for name in names)
         raise UserError(
             f"{error}\n{export} was trained with plugins. If you trust their code, add {flags}, or import them first "

@@ -40,7 +40,7 @@ LATER_PARTS = {
     "trl_reasoning": 240,
 }
 PARTS = FIRST_STAGE | LATER_PARTS
-_NEEDED = "transformers", "peft", "pydantic", "av", "cachetools", "qwen_vl_utils", "num2words", "pytest", "xdist"
+_NEEDED = "transformers", "peft", "pydantic", "av", "cachetools", "num2words", "pytest", "xdist"
 _ENVIRONMENT = {
     "HF_HUB_OFFLINE": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",

@@ -1,16 +1,12 @@
 """`mmrl export` writes a checkpoint as a folder that transformers, peft and vLLM can load."""
 
-import os
 import shutil
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
 
+from mmrl.cli.export_folder import check_destination, writing_export
 from mmrl.config.loading import check_tasks
 from mmrl.config.schema import Config
 from mmrl.config.stages import stage_of_step, stages_of
@@ -26,25 +22,29 @@ from mmrl.models.quantize import MERGED_FROM_4_BITS, unpack_layers
 from mmrl.models.rounding import rounded
 from mmrl.models.trainable import choose_trainable
 from mmrl.reporting.card_usage import example_prompts, usage_section
-from mmrl.reporting.model_card import MARK, model_card
+from mmrl.reporting.model_card import model_card, precision_advice
 from mmrl.run.checkpoints import Checkpoint
-from mmrl.run.folder import follow_umask, read_metrics
+from mmrl.run.folder import read_metrics
 from mmrl.run.resuming import warn_of_other_weights
 from mmrl.run.usage import PLUGIN_FOLDER, Usage, usual_rows_of
 
 
-def export_run(run: Path, output: Path, step: str, as_adapter: bool, dtype: str | None, force: bool) -> None:
+def export_run(
+    run: Path, output: Path, step: str, as_adapter: bool, dtype: str | None, with_plugins: bool, force: bool
+) -> None:
     """Loads the base model on the CPU, puts the checkpoint's weights into it, and saves it with a model card."""
     checkpoint = Checkpoint.of_step(run, step)
     config = checkpoint.config
-    torch_dtype = getattr(torch, dtype or checkpoint.state.dtype)
+    dtype = str(dtype or checkpoint.state.dtype)
+    torch_dtype = getattr(torch, dtype)
     if as_adapter and not config.model.lora:
         raise UserError(f"{run} trained all weights, so it has no adapter; leave out --adapter")
-    _check_destination(output, force)
+    check_destination(output, force)
     warn_of_other_weights(checkpoint, config.model.name)
     family = load_family(config.model)
-    for needed in (run, Path(config.model.name), Path(family.base_name)):
-        if needed.resolve().is_relative_to(output.resolve()):
+    plugins = [Path(name) for name in checkpoint.values.get("plugins", []) if name.endswith(".py")]
+    for needed in (run, Path(config.model.name), Path(family.base_name), *plugins):
+        if needed.exists() and needed.resolve().is_relative_to(output.resolve()):
             raise UserError(f"{output} holds {needed}, which the run needs; choose another folder")
 
     model = load_weights(family, torch.device("cpu"), torch_dtype)
@@ -62,7 +62,7 @@ def export_run(run: Path, output: Path, step: str, as_adapter: bool, dtype: str 
     family.record_limits(model.config)
     if family.is_in_4_bits:
         setattr(model.config, MERGED_FROM_4_BITS, True)
-    with _writing_folder(output) as folder:
+    with writing_export(output) as folder:
         if as_adapter:
             _save_adapter(peft_model, family, torch_dtype, folder)
             model.generation_config.save_pretrained(folder)
@@ -70,13 +70,15 @@ def export_run(run: Path, output: Path, step: str, as_adapter: bool, dtype: str 
             save_as_published(merged(peft_model), family, {}, folder)
         else:
             save_as_published(model, family, trained_weights, folder)
-        card = model_card(checkpoint.state, config, family, read_metrics(run, checkpoint.step), as_adapter)
-        usage_lines = _save_usage(checkpoint, family, folder, output.absolute().name)
+        card = model_card(checkpoint.state, config, family, read_metrics(run, checkpoint.step), as_adapter, dtype)
+        usage_lines = _save_usage(checkpoint, family, folder, output.resolve().name, dtype)
+        _copy_plugins(plugins, folder, with_plugins)
         (folder / "README.md").write_text("\n".join([card.rstrip(), *usage_lines, ""]), encoding="utf-8")
     print(printable(f"Wrote step {checkpoint.step} to {output}."))
+    notice(precision_advice(dtype, as_adapter, family.is_in_4_bits).replace("**", ""))
 
 
-def _save_usage(checkpoint: Checkpoint, family: Family, folder: Path, name: str) -> list[str]:
+def _save_usage(checkpoint: Checkpoint, family: Family, folder: Path, name: str, dtype: str) -> list[str]:
     """Saves the processor and what `mmrl predict` needs, and returns the model card's lines on using the model."""
     whole = validate(Config, checkpoint.values)
     config = stage_of_step(stages_of(whole), checkpoint.step).config
@@ -88,49 +90,24 @@ def _save_usage(checkpoint: Checkpoint, family: Family, folder: Path, name: str)
         notice(f"Warning: {error}")
     usual_rows = usual_rows_of(config, checkpoint)
     Usage.of(config, usual_rows).write(folder)
-    for plugin in map(Path, config.plugins):
-        if plugin.suffix == ".py" and plugin.is_file():
-            (folder / PLUGIN_FOLDER).mkdir(exist_ok=True)
-            shutil.copyfile(plugin, folder / PLUGIN_FOLDER / plugin.name)
-            notice(f"The export has a copy of {plugin.name} in {PLUGIN_FOLDER}/. Remove it if it is not to be shared.")
     examples = example_prompts(config, family, usual_rows)
     processor = family.limited_processor()
     switches = {prompt.segment.options.thinking for prompt in examples} - {None}
     if switches:  # so that a server asks as training did
         set_thinking_default(processor, any(switches))
     processor.save_pretrained(folder)
-    return usage_section(config, family, examples, name)
+    return usage_section(config, family, examples, name, dtype)
 
 
-def _check_destination(output: Path, force: bool) -> None:
-    """Raises UserError unless `output` is new, an empty folder, or an earlier export that may be replaced."""
-    if not output.exists():
+def _copy_plugins(plugins: list[Path], folder: Path, is_asked: bool) -> None:
+    """Exports are published, and source files may hold secrets."""
+    files = [plugin for plugin in plugins if plugin.is_file()]
+    if files and not is_asked:
+        notice(f"The export does not hold {', '.join(file.name for file in files)}. To share that, add --with-plugins.")
         return
-    # The export takes the folder's place, which must not happen to the working directory.
-    if output.is_dir() and not os.listdir(output) and not output.samefile("."):
-        return
-    card = output / "README.md"
-    if not card.is_file() or MARK not in card.read_text(encoding="utf-8", errors="replace"):
-        raise UserError(f"{output} exists and is not an export; choose a new folder")
-    if not force:
-        raise UserError(f"{output} holds an earlier export; choose another folder, or replace it with --force")
-
-
-@contextmanager
-def _writing_folder(output: Path) -> Iterator[Path]:
-    """Yields a temporary path to write a folder at. That folder replaces `output` only if the block succeeds."""
-    try:
-        output.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=f".{output.name}-", dir=output.parent) as scratch:
-            folder = Path(scratch, "new")
-            yield folder
-            for file in list(folder.rglob("*.safetensors")):
-                follow_umask(file)
-            if output.exists():
-                output.rename(Path(scratch, "old"))
-            folder.rename(output)
-    except (OSError, SafetensorError) as error:
-        raise UserError(f"cannot write {output} ({error}); choose another folder, or free some space") from None
+    for file in files:
+        (folder / PLUGIN_FOLDER).mkdir(exist_ok=True)
+        shutil.copyfile(file, folder / PLUGIN_FOLDER / file.name)
 
 
 def _save_adapter(peft_model: Any, family: Family, dtype: torch.dtype, folder: Path) -> None:

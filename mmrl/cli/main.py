@@ -190,12 +190,15 @@ def export(
     step: Annotated[str, Option(help="Export this checkpoint: a step's number, `last` or `best`.")] = "last",
     adapter: Annotated[bool, Option("--adapter", help="Write a LoRA run's adapter, not the merged model.")] = False,
     dtype: Annotated[Precision | None, Option(help="Write this dtype. The default is the run's own.")] = None,
-    force: Annotated[bool, Option("--force", help="Replace an earlier export in that folder.")] = False,
+    with_plugins: Annotated[
+        bool, Option("--with-plugins", help="Copy the run's plugin files into the export, with all that they hold.")
+    ] = False,
+    force: Annotated[bool, Option("--force", help="Replace the files of an earlier export in that folder.")] = False,
 ) -> None:
     """Write a checkpoint as a plain transformers model, with its processor and a model card."""
     from mmrl.cli.export import export_run
 
-    export_run(run, output, step, adapter, dtype, force)
+    export_run(run, output, step, adapter, dtype, with_plugins, force)
 
 
 @app.command()

@@ -15,7 +15,7 @@ from mmrl.core.images import on_white
 from mmrl.core.sample import Video
 from mmrl.core.video_timeline import Timeline, name_of, open_video, read_timeline
 
-_MIN_FRAMES = 4
+MIN_FRAMES = 4
 # WebM keeps transparency beside the picture, and only libvpx decodes it.
 _ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
 
@@ -57,7 +57,7 @@ def frame_count(available: int, duration: float, limits: FrameLimits) -> int:
 
     The number is even, since Qwen's vision encoder reads frames in pairs. A single frame is shown twice.
     """
-    wanted = limits.max_frames if limits.fps is None else max(duration * limits.fps, _MIN_FRAMES)
+    wanted = limits.max_frames if limits.fps is None else max(duration * limits.fps, MIN_FRAMES)
     count = int(min(wanted, limits.max_frames, available) + 1e-6)
     return max(2, count // 2 * 2)
 

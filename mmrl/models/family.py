@@ -5,7 +5,7 @@ import hashlib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -24,6 +24,7 @@ from mmrl.core.segment import AS_PUBLISHED, EncodedPrompt, Media, TemplateOption
 from mmrl.core.video import Clip, ResizedMedia
 from mmrl.models.chat_format import MARKERS, ChatFormat, set_thinking_default
 from mmrl.models.layers.stack import LayerShapes
+from mmrl.models.plain import PlainMedia
 from mmrl.models.quantize import take_quantization
 
 Size = tuple[int, int]  # width, height
@@ -112,9 +113,11 @@ class Family(ChatFormat):
 
     def fit(self, size: Size, max_pixels: int, min_pixels: int | None = None) -> Size:
         """Returns the size to which a picture is resized before the processor gets it."""
-        size = enlarged(size, min_pixels)
-        shrink = min(1.0, math.sqrt(max_pixels / (size[0] * size[1])))
-        return max(1, int(size[0] * shrink)), max(1, int(size[1] * shrink))
+        return self.sizing(max_pixels, min_pixels)(size)
+
+    def sizing(self, max_pixels: int, min_pixels: int | None = None) -> partial[Size]:
+        """Returns the rule of `fit`, as a function that a model card can print."""
+        return partial(within_limits, max_pixels=max_pixels, min_pixels=min_pixels)
 
     def frames(self, images: Sequence[Image.Image], clips: Sequence[Clip]) -> list[Frame]:
         """Returns the coordinate frame in which the model sees each image, and then each video."""
@@ -200,13 +203,12 @@ class Family(ChatFormat):
         return text, self.run_processor(self.processor, text, shown), media.pictures
 
     def video_metadata(self, clip: Clip) -> dict[str, Any]:
-        # Counting in milliseconds carries the true times through, also where frames are unevenly spaced.
-        return {
-            "total_num_frames": max(1, round(clip.duration * 1000)),
-            "fps": 1000.0,
-            "duration": clip.duration,
-            "frames_indices": [round(time * 1000) for time in clip.times],
-        }
+        return self.timing(list(clip.times), clip.duration)
+
+    @property
+    def timing(self) -> partial[dict[str, Any]]:
+        """Returns the rule of `video_metadata`, as a function that a model card can print."""
+        return partial(timed_frames)
 
     def run_processor(self, processor: Any, text: str, media: dict[str, Any]) -> dict[str, Tensor]:
         if media and self.normalisations:
@@ -258,6 +260,14 @@ class Family(ChatFormat):
         """Returns a copy of the processor for use outside mmrl, whose defaults keep to the config's pixel limits."""
         return copy.deepcopy(self.processor)
 
+    def plain_images(self) -> PlainMedia:
+        """Says what `limited_processor` needs besides an image."""
+        return PlainMedia(self.sizing(self.limits.max_pixels, self.limits.min_pixels))
+
+    def plain_video(self) -> PlainMedia:
+        """Says what `limited_processor` needs besides a video's frames."""
+        return PlainMedia(self.sizing(self.frame_pixels), metadata=self.timing)
+
     def record_limits(self, architecture: Any) -> None:
         """Writes into a copy of the architecture those limits of `limited_processor` that vLLM looks up there."""
 
@@ -294,7 +304,27 @@ class Family(ChatFormat):
             )
 
 
-def enlarged(size: Size, min_pixels: int | None) -> Size:
+def timed_frames(times: list[float], duration: float) -> dict[str, object]:
+    """Counts in milliseconds, which carries the true times through, also where frames are unevenly spaced."""
+    return {
+        "total_num_frames": max(1, round(duration * 1000)),
+        "fps": 1000.0,
+        "duration": duration,
+        "frames_indices": [round(time * 1000) for time in times],
+    }
+
+
+def within_limits(size: tuple[int, int], max_pixels: int, min_pixels: int | None) -> tuple[int, int]:
+    width, height = enlarged(size, min_pixels)
+    shrink = min(1.0, math.sqrt(max_pixels / (width * height)))
+    return max(1, int(width * shrink)), max(1, int(height * shrink))
+
+
+def square(size: tuple[int, int], side: int) -> tuple[int, int]:
+    return side, side
+
+
+def enlarged(size: tuple[int, int], min_pixels: int | None) -> tuple[int, int]:
     """Returns the smallest size of this shape that has at least `min_pixels`, or the size itself if that has."""
     growth = math.sqrt((min_pixels or 0) / (size[0] * size[1]))
     return size if growth <= 1 else (math.ceil(size[0] * growth), math.ceil(size[1] * growth))

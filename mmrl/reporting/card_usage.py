@@ -9,42 +9,21 @@ from PIL import Image
 from mmrl.config.schema import Config
 from mmrl.core.console import notice, printable
 from mmrl.core.episode import plays_episodes
-from mmrl.core.sample import IMAGE_MARKER, VIDEO_MARKER, Sample, Video
+from mmrl.core.sample import Sample, Video
 from mmrl.core.trajectory import PreparedPrompt, SampleIndex
 from mmrl.data.inputs import InputSource
 from mmrl.data.prefetch import decode
 from mmrl.data.routing import Router
 from mmrl.data.source_record import UsualRow
-from mmrl.models.chat_format import MARKERS
 from mmrl.models.family import Family
+from mmrl.reporting.card_code import plain_code
 from mmrl.rollout.prompts import PromptPreparer
 
 _QUESTION = "YOUR QUESTION"
-_CODE = """\
-from PIL import Image, ImageOps
-from transformers import AutoModelForImageTextToText, AutoProcessor
-
-processor = AutoProcessor.from_pretrained({folder!r})
-model = AutoModelForImageTextToText.from_pretrained({folder!r})
-{opening}
-messages = [
-{messages}
-]
-inputs = processor.apply_chat_template(
-    messages, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"{options}
+_PREPARE_FIRST = (
+    "The processor alone does not prepare every picture as training did. So a server, too, needs the pictures and the "
+    "processor's options that this code has."
 )
-output = model.generate(**inputs, max_new_tokens={max_new_tokens}, do_sample=False, repetition_penalty=1.0)
-print(processor.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))"""
-_OPEN_IMAGE = 'image = ImageOps.exif_transpose(Image.open("photo.jpg")).convert("RGB")'
-_OPEN_VIDEO = """\
-with av.open("clip.mp4") as clip:
-    frames = [frame.to_image() for frame in clip.decode(video=0)]
-    fps = float(clip.streams.video[0].average_rate)
-count = min(len(frames), {count})
-indices = [(2 * number + 1) * len(frames) // (2 * count) for number in range(count)]
-metadata = {{"total_num_frames": len(frames), "fps": fps, "duration": len(frames) / fps, "frames_indices": indices}}
-video = [ImageOps.contain(frames[index], ({side}, {side})) for index in indices]"""
-_VIDEO_OPTIONS = 'processor_kwargs={"video_metadata": [metadata], "do_sample_frames": False}'
 
 
 def example_prompts(config: Config, family: Family, usual_rows: Sequence[UsualRow]) -> list[PreparedPrompt]:
@@ -59,7 +38,9 @@ def example_prompts(config: Config, family: Family, usual_rows: Sequence[UsualRo
     return prompts
 
 
-def usage_section(config: Config, family: Family, examples: Sequence[PreparedPrompt], folder: str) -> list[str]:
+def usage_section(
+    config: Config, family: Family, examples: Sequence[PreparedPrompt], folder: str, dtype: str
+) -> list[str]:
     """Returns lines of Markdown."""
     lines = [
         "\n## Using it\n",
@@ -71,16 +52,18 @@ def usage_section(config: Config, family: Family, examples: Sequence[PreparedPro
         prompts.setdefault("\n\n".join(f"{message.role}: {message.content}" for message in prompt.messages), prompt)
     for text, prompt in prompts.items():
         lines += [f"\nThis is the prompt for {_described(prompt)}:\n", _fenced(printable(text), "text")]
-    if not prompts:
-        return lines
-
-    # An image needs less code than a video.
-    prompt = min(prompts.values(), key=lambda prompt: len(prompt.sample.videos))
-    lines += ["\nIn plain transformers:\n", _fenced(_code(prompt, config, family, folder), "python")]
-    if prompt.sample.images:
-        lines.append(f"\n{_coordinates(family)}")
-    if plays_episodes(Router(config.tasks).task(prompt.sample.task), prompt.context.options):
-        lines.append("\nThat is only the model's first turn. `mmrl predict` also runs its tools, and lets it go on.")
+    by_medium = {bool(prompt.sample.videos): prompt for prompt in reversed(prompts.values())}
+    for has_video, prompt in sorted(by_medium.items()):
+        code = plain_code(prompt, config, family, folder, dtype)
+        lines += [f"\nIn plain transformers, for {'a video' if has_video else 'an image'}:\n", _fenced(code, "python")]
+        if has_video or family.plain_images().size:
+            lines.append(f"\n{_PREPARE_FIRST}")
+        if prompt.sample.images:
+            lines.append(f"\n{_coordinates(family)}")
+        if plays_episodes(Router(config.tasks).task(prompt.sample.task), prompt.context.options):
+            lines.append(
+                "\nThat is only the first turn. `mmrl predict` also runs the model's tools, and lets it go on."
+            )
     return lines
 
 
@@ -100,30 +83,6 @@ def _example_prompt(usual: UsualRow, config: Config, family: Family, router: Rou
 def _described(prompt: PreparedPrompt) -> str:
     task = re.sub(r"[^\w .-]", "", prompt.sample.task)
     return f"`{task}`, on a video of 4 seconds" if prompt.sample.videos else f"`{task}`"
-
-
-def _code(prompt: PreparedPrompt, config: Config, family: Family, folder: str) -> str:
-    """A row's text goes in through `repr`, so that it stays text."""
-    media = {IMAGE_MARKER: '{"type": "image", "image": image}', VIDEO_MARKER: '{"type": "video", "video": video}'}
-    messages = []
-    for message in prompt.messages:
-        pieces = [piece for piece in MARKERS.split(message.content) if piece]
-        parts = [media.get(piece, f'{{"type": "text", "text": {piece!r}}}') for piece in pieces]
-        messages.append(f'    {{"role": {message.role!r}, "content": [{", ".join(parts)}]}},')
-    has_videos = bool(prompt.sample.videos)
-    video = config.model.video
-    open_video = _OPEN_VIDEO.format(count=video.max_frames, side=round(video.max_pixels**0.5))
-    options = [f"{name}={value!r}" for name, value in family.template_keywords(prompt.segment.options).items()]
-    if has_videos:
-        options.append(_VIDEO_OPTIONS)
-    code = _CODE.format(
-        folder=folder,
-        opening=open_video if has_videos else _OPEN_IMAGE,
-        messages="\n".join(messages),
-        options="".join(f",\n    {option}" for option in options),
-        max_new_tokens=config.rollout.max_new_tokens,
-    )
-    return f"import av\n{code}" if has_videos else code
 
 
 def _coordinates(family: Family) -> str:

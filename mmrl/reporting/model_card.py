@@ -10,14 +10,15 @@ import yaml
 from mmrl.config.algorithm import AlgorithmConfig
 from mmrl.config.schema import Config
 from mmrl.config.stages import stage_of_step, stages_of
+from mmrl.core.console import printable
 from mmrl.models.family import Family
 from mmrl.run.checkpoints import State
 
-MARK = "Exported by mmrl"  # `mmrl export --force` replaces only a folder whose README has these words
+MARK = "Exported by mmrl"  # by these words in its README, `mmrl export --force` knows an export
 
 
 def model_card(
-    state: State, config: Config, family: Family, metrics: Sequence[Mapping[str, float]], is_adapter: bool
+    state: State, config: Config, family: Family, metrics: Sequence[Mapping[str, float]], is_adapter: bool, dtype: str
 ) -> str:
     """Returns the card as Markdown. Cards are often published, so it names no path of the machine that trained it."""
     header: dict[str, Any] = {
@@ -35,12 +36,30 @@ def model_card(
         f"---\n{yaml.safe_dump(header)}---\n",
         f"# {_escaped(base_name)}, trained on verifiable rewards\n",
         f"{MARK} as {export_kind}. The base model's licence applies.\n",
+        f"{precision_advice(dtype, is_adapter, family.is_in_4_bits)}\n",
         "| Setting | Value |\n|---|---|",
     ]
     for name, value in _settings(state, config, family).items():
         lines.append(f"| {name} | {_escaped(value)} |")
     lines += _accuracy_table(metrics, state.step)
     return "\n".join(lines) + "\n"
+
+
+def precision_advice(dtype: str, is_adapter: bool, is_in_4_bits: bool) -> str:
+    """Training moves a weight by less than a step of bfloat16, so rounding it to the nearest undoes most of that."""
+    if is_adapter:
+        base = "NF4 with double quantisation" if is_in_4_bits else dtype
+        return (
+            f"**Load the base model in {base}**, and keep the adapter apart. Merging it into bfloat16 by rounding to "
+            "the nearest undoes most of its training. For a merged model, export the run without `--adapter`."
+        )
+    advice = f"**Load it in {dtype}**, as with `vllm serve --dtype {dtype}`."
+    if dtype == "bfloat16":
+        return f"{advice} Rounding it to fewer bits can undo most of its training."
+    return (
+        f"{advice} A server that loads it in 16 bits rounds most of a short run's training away. For such a server, "
+        "export the run with `--dtype bfloat16`, which keeps the training on average."
+    )
 
 
 def _settings(state: State, config: Config, family: Family) -> dict[str, str]:
@@ -110,5 +129,5 @@ def _accuracy_table(metrics: Sequence[Mapping[str, float]], step: int) -> list[s
 
 def _escaped(text: str) -> str:
     """Puts the text on one line, and escapes what Markdown would read as markup."""
-    one_line = " ".join(text.split())
+    one_line = printable(" ".join(text.split()))
     return re.sub(r"[\\`*_\[\]<>|&]", lambda match: "\\" + match[0], one_line)

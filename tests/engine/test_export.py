@@ -1,3 +1,4 @@
+import sys
 from pathlib import Path
 
 import peft
@@ -11,6 +12,7 @@ from helpers import FAMILIES, make_config, noise, run_cli
 from mmrl.inference.native.sampler import NativeSampler
 from mmrl.models.adapters import plain_weights
 from mmrl.models.loading import load_family, load_weights
+from processes import kill, running, wait_until
 from rank_cases import HELD_OUT
 from stock import encode, make_policy, nudge, sampling, stock_logprobs
 
@@ -122,3 +124,42 @@ def test_mistakes_are_named_and_nothing_is_overwritten():
         assert (result.code, message in result.err) == (2, True), result.err
     export("run", "-o", "model", "--force")
     assert sorted(path.name for path in Path().iterdir()) == ["model", "run"]
+
+
+def test_force_replaces_only_an_exports_own_files():
+    Path("own.py").write_text("KEY = 'secret'")
+    trained("train.steps=1", "model.lora.rank=2", "plugins=[own.py]")
+    theirs = [".git/HEAD", ".gitattributes", "LICENSE", "notes/model.safetensors", "plugins/mine.py"]
+
+    def write(names):
+        for name in names:
+            Path("model", name).parent.mkdir(parents=True, exist_ok=True)
+            Path("model", name).write_text(name)
+
+    write(theirs[:2])
+    export("run", "-o", "model", "--adapter", "--with-plugins")
+    write(theirs)
+    export("run", "-o", "model", "--force")
+    export("run", "-o", "fresh")
+    files = {str(path.relative_to("model")) for path in Path("model").rglob("*") if path.is_file()}
+    assert files == {*theirs, *(path.name for path in Path("fresh").iterdir())}
+    assert all(Path("model", name).read_text() == name for name in theirs)
+    load("model")
+
+
+def test_a_killed_export_keeps_the_earlier_one_and_the_next_clears_what_it_left(tmp_path):
+    trained("train.steps=1")
+    export("run", "-o", "model")
+    Path("stalls.py").write_text(
+        "import pathlib, time, mmrl.cli.export, mmrl.cli.main\n"
+        "mmrl.cli.export.model_card = lambda *_: (pathlib.Path('stalled').touch(), time.sleep(600))\n"
+        "mmrl.cli.main.main()"
+    )
+    with running([sys.executable, "stalls.py", "export", "run", "-o", "model", "--force"], tmp_path / "log") as process:
+        wait_until(Path("stalled").exists, process, "log")
+        assert "another export is writing" in run_cli("export", "run", "-o", "model", "--force").err
+        kill(process)
+    load("model")
+    assert not list(Path().glob(".*"))
+    export("run", "-o", "model", "--force")
+    assert {path.name for path in Path().iterdir() if path.is_dir()} == {"model", "run"}

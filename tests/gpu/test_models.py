@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-for needed in "transformers", "peft", "pydantic", "av", "cachetools", "qwen_vl_utils", "num2words":
+for needed in "transformers", "peft", "pydantic", "av", "cachetools", "num2words":
     pytest.importorskip(needed)
 
 import mmrl

@@ -8,7 +8,7 @@ import sys
 import pytest
 import torch
 
-for needed in "transformers", "peft", "pydantic", "av", "cachetools", "qwen_vl_utils", "num2words":
+for needed in "transformers", "peft", "pydantic", "av", "cachetools", "num2words":
     pytest.importorskip(needed)
 
 import mmrl

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
-for needed in "transformers", "peft", "pydantic", "av", "cachetools", "qwen_vl_utils", "num2words":
+for needed in "transformers", "peft", "pydantic", "av", "cachetools", "num2words":
     pytest.importorskip(needed)
 
 from coco_rows import detection_data

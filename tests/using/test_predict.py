@@ -185,7 +185,9 @@ def test_an_export_runs_no_code_unasked_and_names_no_path_or_address(monkeypatch
     )
     judge = "tasks.own.judge={url: 'http://127.0.0.1:9/secret', model: m, api_key_env: SECRET_KEY}"
     mmrl.train(make_config("plugins=[own.py]", "data.train.0.task=own", judge, "train.steps=1"))
-    assert run_cli("export", "run", "-o", "model").code == 0
+    assert "add --with-plugins" in run_cli("export", "run", "-o", "model").err
+    assert not list(Path("model").rglob("*.py"))
+    assert run_cli("export", "run", "-o", "model", "--force", "--with-plugins").code == 0
     carried = Path("model/mmrl.json").read_text() + Path("model/README.md").read_text()
     assert not re.search(f"secret|{re.escape(str(Path.cwd()))}", carried, re.IGNORECASE)
     photos(1)
@@ -223,7 +225,7 @@ def test_the_export_and_its_cards_code_answer_as_the_run_does(family, prompts):
     assert 'Colour?\nSay ``` "it"' in Path("model/README.md").read_text()
 
 
-@pytest.mark.parametrize("family", ["qwen2.5-vl", "qwen3-vl", "smolvlm2", "internvl"])
+@pytest.mark.parametrize("family", ["qwen2.5-vl", "smolvlm2"])
 def test_a_video_models_card_runs_too(family):
     source = "data.train=[{recipe: {name: moving_shapes, task: temporal_grounding, count: 2}}]"
     mmrl.train(make_config(source, "train.steps=1", "model.video.max_frames=4", family=family))

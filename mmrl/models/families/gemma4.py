@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, ClassVar
 
 import torch
@@ -22,6 +22,7 @@ from mmrl.models.families.tiny import TINY_TILE_ENCODER, tiny_template, tiny_tex
 from mmrl.models.family import EngineInputs, Size
 from mmrl.models.flops import flops_per_row
 from mmrl.models.layers.gemma import Gemma4Layers
+from mmrl.models.plain import PlainMedia
 from mmrl.models.sharing_family import SharingFamily
 from mmrl_kernels.transfer import upload
 
@@ -72,14 +73,11 @@ class Gemma4(Gemma4Chat, SharingFamily):
             if name.endswith("q_norm.weight"):
                 weight.fill_(len(weight) ** -0.5)
 
-    def fit(self, size: Size, max_pixels: int, min_pixels: int | None = None) -> Size:
+    def sizing(self, max_pixels: int, min_pixels: int | None = None) -> partial[Size]:
         """Fills the largest budget within `max_pixels`, as the processor would, so a small picture is enlarged."""
         vision = self.architecture.vision_config
-        patches = self._budget(max_pixels) * vision.pooling_kernel_size**2
-        height, width = get_aspect_ratio_preserving_size(
-            size[1], size[0], vision.patch_size, patches, vision.pooling_kernel_size
-        )
-        return width, height
+        tokens = self._budget(max_pixels)
+        return partial(filling, tokens=tokens, patch_side=vision.patch_size, pooling=vision.pooling_kernel_size)
 
     def resized(self, image: Image.Image, max_pixels: int, min_pixels: int | None = None) -> Image.Image:
         """Returns a picture that the processor brings to the size that it would give the original.
@@ -133,6 +131,12 @@ class Gemma4(Gemma4Chat, SharingFamily):
         processor.image_processor.max_soft_tokens = max(_BUDGETS[0], self._budget(self.limits.max_pixels))
         processor.video_processor.max_soft_tokens = _FRAME_BUDGET
         return processor
+
+    def plain_images(self) -> PlainMedia:
+        return self._plain(self.limits.max_pixels)
+
+    def plain_video(self) -> PlainMedia:
+        return replace(self._plain(self.frame_pixels), metadata=self.timing)
 
     def record_limits(self, architecture: Any) -> None:
         setattr(architecture.vision_config, self.budget_key, self._limited.image_processor.max_soft_tokens)
@@ -194,8 +198,18 @@ class Gemma4(Gemma4Chat, SharingFamily):
         tokens = max_pixels // self._token_pixels
         return max((budget for budget in _BUDGETS if budget <= tokens), default=tokens)
 
+    def _plain(self, max_pixels: int) -> PlainMedia:
+        if self._has_a_budget(max_pixels):
+            return PlainMedia()
+        return PlainMedia(self.sizing(max_pixels), options={"do_resize": False})
+
     def _has_a_budget(self, max_pixels: int) -> bool:
         return self._budget(max_pixels) in _BUDGETS
+
+
+def filling(size: tuple[int, int], tokens: int, patch_side: int, pooling: int) -> tuple[int, int]:
+    height, width = get_aspect_ratio_preserving_size(size[1], size[0], patch_side, tokens * pooling**2, pooling)
+    return width, height
 
 
 def patch_counts(media: Media) -> list[int]:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import transformers
@@ -11,12 +11,13 @@ from PIL import Image
 from torch import Tensor
 from transformers.models.got_ocr2.image_processing_got_ocr2 import get_optimal_tiled_canvas
 
-from mmrl.core.sample import IMAGE_MARKER, Message
+from mmrl.core.sample import Message
 from mmrl.core.segment import EncodedPrompt, TemplateOptions
 from mmrl.core.video import Clip, ResizedMedia
 from mmrl.models.families.tiles import FixedTiles, spell_out_videos
 from mmrl.models.families.tiny import TINY_TILE_ENCODER, tiny_template, tiny_text_config, tiny_tokenizer
-from mmrl.models.family import EngineInputs, Size
+from mmrl.models.family import EngineInputs, Size, enlarged, square
+from mmrl.models.plain import PlainMedia
 
 _MARKUP = tuple(f"<{slash}{name}>" for name in ("ref", "box", "quad") for slash in ("", "/"))
 _MUCH_LARGER = 1.25  # than a tile, so that one tile loses detail
@@ -77,7 +78,7 @@ class InternVL(FixedTiles):
         self, messages: Sequence[Message], media: ResizedMedia, options: TemplateOptions
     ) -> tuple[str, dict[str, Tensor], list[Image.Image]]:
         """Writes videos as the processor does, which itself takes only videos of equal length."""
-        messages, pictures = spell_out_videos(messages, media, _captions)
+        messages, pictures = spell_out_videos(messages, media, numbered_frames)
         text = self.chat_text(messages, options=options)
         shown = {"images": pictures, **self._tiling} if pictures else {}
         return text, self.run_processor(self.processor, text, shown), pictures
@@ -92,6 +93,13 @@ class InternVL(FixedTiles):
         vars(processor.image_processor).update(self._tiling)
         return processor
 
+    def plain_images(self) -> PlainMedia:
+        least = self.limits.min_pixels
+        return PlainMedia(partial(enlarged, min_pixels=least) if least else None)
+
+    def plain_video(self) -> PlainMedia:
+        return PlainMedia(partial(square, side=self._tile), captions=partial(numbered_frames))
+
     @property
     def _tile(self) -> int:
         return int(self.processor.image_processor.size["height"])
@@ -103,11 +111,11 @@ class InternVL(FixedTiles):
         return {"crop_to_patches": True, "min_patches": 1, "max_patches": max(1, most_tiles)}
 
     def _tiled(self, size: Size) -> Size:
-        width, height = self.fit(size, self.limits.max_pixels, self.limits.min_pixels)
+        width, height = enlarged(size, self.limits.min_pixels)
         tile = self._tile
         columns, rows = get_optimal_tiled_canvas((height, width), (tile, tile), 1, self._tiling["max_patches"])
         most = self.processor.image_processor.max_patches
-        if columns * rows == 1 < most and width * height > _MUCH_LARGER * tile**2:
+        if columns * rows == 1 < most and min(width * height, self.limits.max_pixels) > _MUCH_LARGER * tile**2:
             stock = math.prod(get_optimal_tiled_canvas(size[::-1], (tile, tile), 1, most))
             if stock > 1:
                 self.warn_once(
@@ -118,5 +126,6 @@ class InternVL(FixedTiles):
         return columns * tile, rows * tile
 
 
-def _captions(clip: Clip) -> str:
-    return "".join(f"Frame{number}: {IMAGE_MARKER}" for number in range(1, len(clip.frames) + 1))
+def numbered_frames(times: list[float], duration: float) -> list[str]:
+    """Returns the text before each frame, and after the last."""
+    return [*(f"Frame{number}: " for number in range(1, len(times) + 1)), ""]

@@ -1,16 +1,17 @@
 """Qwen2.5-VL: boxes in pixels of the resized image, and video positions that follow the clock."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor
 
-from mmrl.core.video import Clip
 from mmrl.models.families.qwen2_vl import Qwen2VL, tiny_processor, tiny_settings
 from mmrl.models.families.qwen_layout import Grid, frame_lengths, window_arguments, window_lengths
 from mmrl.models.families.tiny import HIDDEN_SIZE
+from mmrl.models.family import timed_frames
 from mmrl.models.shortcuts import pad_odd_mlps, use_rms_norm, use_swiglu
 from mmrl_kernels.selection import Kernels
 
@@ -56,17 +57,20 @@ class Qwen25VL(Qwen2VL):
         in_windows = sum(length**2 for length in window_lengths(vision, grids))
         return full_layers * in_frames + windowed_layers * in_windows
 
-    def video_metadata(self, clip: Clip) -> dict[str, Any]:
-        """Changes the frame rate by under 0.4%, so that the seconds of a time step are exact in bf16.
-
-        vLLM rounds those seconds to the model's dtype, and would otherwise give some frames other positions.
-        """
-        metadata = super().video_metadata(clip)
-        steps = len(clip.frames) / self.architecture.vision_config.temporal_patch_size
-        seconds = metadata["total_num_frames"] / metadata["fps"] / steps
-        metadata["fps"] *= seconds / torch.tensor(seconds, dtype=torch.bfloat16).item()
-        return metadata
+    @property
+    def timing(self) -> partial[dict[str, Any]]:
+        return partial(timed_in_bfloat16, frames_per_step=self.architecture.vision_config.temporal_patch_size)
 
     def video_positions(self, inputs: dict[str, Tensor]) -> list[Tensor]:
         steps = self.architecture.vision_config.tokens_per_second * inputs["second_per_grid_ts"]
         return [self.grid_positions(grid, step) for grid, step in zip(inputs["video_grid_thw"], steps, strict=True)]
+
+
+def timed_in_bfloat16(times: list[float], duration: float, frames_per_step: int) -> dict[str, object]:
+    """Changes the frame rate by under 0.4%, so that the seconds of a time step are exact in bfloat16.
+
+    vLLM rounds those seconds to the model's dtype, and would otherwise give some frames other positions.
+    """
+    seconds = max(1, round(duration * 1000)) / 1000 / (len(times) / frames_per_step)
+    change = seconds / torch.tensor(seconds, dtype=torch.bfloat16).item()
+    return timed_frames(times, duration) | {"fps": 1000.0 * change}

@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import groupby
 from typing import Any, ClassVar
 
 import torch
 import transformers
-from qwen_vl_utils.vision_process import MAX_RATIO, smart_resize
 from torch import Tensor
+from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 
 from mmrl.core.errors import UserError
 from mmrl.core.pixels import Normalisation
@@ -19,12 +19,14 @@ from mmrl.models.families.qwen_layout import Grid, frame_arguments, frame_length
 from mmrl.models.families.tiny import HIDDEN_SIZE, INITIALIZER_RANGE, tiny_text_config, tiny_tokenizer
 from mmrl.models.family import EngineInputs, Size
 from mmrl.models.flops import flops_per_row
+from mmrl.models.plain import PlainMedia
 from mmrl.models.sharing_family import SharingFamily
 from mmrl.models.shortcuts import use_linear_patch_embedding, use_qwen_encoder_attention
 from mmrl_kernels.selection import Kernels
 
 _MARKUP = tuple(f"<|{name}_{end}|>" for name in ("object_ref", "box", "quad") for end in ("start", "end"))
 _VISION = "<|vision_start|>", "<|vision_end|>", "<|vision_pad|>", "<|image_pad|>", "<|video_pad|>"
+_MAX_RATIO = 200  # of a picture's sides, beyond which the processor refuses it
 _TIMESTAMP_TOKENS = 20  # at most, for the time and the delimiters that Qwen3-VL puts around each pair of frames
 CONTROL_TOKENS = "<|endoftext|>", "<|im_start|>", "<|im_end|>", *_MARKUP, *_VISION
 DEFAULT_SYSTEM_TURN = (
@@ -57,20 +59,17 @@ class Qwen2VL(SharingFamily):
             use_qwen_encoder_attention(block.attn, kernels)
 
     def fit(self, size: Size, max_pixels: int, min_pixels: int | None = None) -> Size:
-        if max(size) > MAX_RATIO * min(size):
+        if max(size) > _MAX_RATIO * min(size):
             raise UserError(
-                f"{size[0]} x {size[1]} is more than {MAX_RATIO} times as long as it is wide; pad or crop it"
+                f"{size[0]} x {size[1]} is more than {_MAX_RATIO} times as long as it is wide; pad or crop it"
             )
+        return super().fit(size, max_pixels, min_pixels)
+
+    def sizing(self, max_pixels: int, min_pixels: int | None = None) -> partial[Size]:
         pixels = self.processor.image_processor
         token_side = pixels.patch_size * pixels.merge_size
         least = min(min_pixels or pixels.size["shortest_edge"], max_pixels)
-        height, width = smart_resize(size[1], size[0], token_side, min_pixels=least, max_pixels=max_pixels)
-        if not 0 < width * height <= max_pixels:  # its rounding can empty a side, or overshoot a small limit
-            short = max(token_side, min(width, height))
-            short = min(short, int(max_pixels**0.5) // token_side * token_side)
-            long = min(max(width, height), max_pixels // short // token_side * token_side)
-            return (long, short) if size[0] >= size[1] else (short, long)
-        return width, height
+        return partial(in_whole_tokens, token_side=token_side, min_pixels=least, max_pixels=max_pixels)
 
     def run_processor(self, processor: Any, text: str, media: dict[str, Any]) -> dict[str, Tensor]:
         if media:
@@ -102,6 +101,21 @@ class Qwen2VL(SharingFamily):
         processor.video_processor.fps = video.fps
         processor.video_processor.max_frames = video.max_frames
         return processor
+
+    def plain_images(self) -> PlainMedia:
+        """The processor's rounding can overshoot only a limit that is near its minimum, or one row of tokens."""
+        plain = super().plain_images()
+        assert plain.size
+        rule = plain.size.keywords
+        if rule["max_pixels"] >= 2 * rule["min_pixels"] + _MAX_RATIO * rule["token_side"] ** 2:
+            return PlainMedia()
+        return replace(plain, options={"do_resize": False})
+
+    def plain_video(self) -> PlainMedia:
+        options = {"do_resize": False}
+        if hasattr(self.processor.video_processor, "cap_pixels_per_frame"):
+            options["cap_pixels_per_frame"] = False
+        return replace(super().plain_video(), options=options)
 
     def frames_in_video_limit(self) -> int:
         """Returns how many frames share the video processor's pixel limit."""
@@ -182,6 +196,16 @@ class Qwen2VL(SharingFamily):
     def feature_rows(self, output: Any) -> Tensor:
         rows: Tensor = output.pooler_output
         return rows
+
+
+def in_whole_tokens(size: tuple[int, int], token_side: int, min_pixels: int, max_pixels: int) -> tuple[int, int]:
+    height, width = smart_resize(size[1], size[0], token_side, min_pixels=min_pixels, max_pixels=max_pixels)
+    if width * height <= max_pixels:
+        return width, height
+    # Its rounding overshoots a small limit.
+    short = min(width, height, int(max_pixels**0.5) // token_side * token_side)
+    long = min(max(width, height), max_pixels // short // token_side * token_side)
+    return (long, short) if size[0] >= size[1] else (short, long)
 
 
 def _grids(media: Media) -> list[Grid]:

@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from datetime import timedelta
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, ClassVar
 
 import torch
@@ -17,14 +17,15 @@ from transformers.models.smolvlm import video_processing_smolvlm as wording
 
 from mmrl.core.errors import UserError
 from mmrl.core.pixels import Normalisation
-from mmrl.core.sample import IMAGE_MARKER, Message
+from mmrl.core.sample import Message
 from mmrl.core.segment import EncodedPrompt, Media, Segment, TemplateOptions
 from mmrl.core.video import Clip, ResizedMedia
 from mmrl.models.attention import install_encoder_attention
 from mmrl.models.families.tiles import spell_out_videos
 from mmrl.models.families.tiny import TINY_TILE_ENCODER, tiny_text_config, tiny_tokenizer
-from mmrl.models.family import EngineInputs, Size, enlarged
+from mmrl.models.family import EngineInputs, Size, enlarged, square
 from mmrl.models.flops import flops_per_row
+from mmrl.models.plain import PlainMedia
 from mmrl.models.sharing_family import SharingFamily
 from mmrl_kernels.selection import Kernels
 
@@ -67,10 +68,10 @@ class SmolVLM(SharingFamily):
 
     def resize(self, images: Sequence[Image.Image], clips: Sequence[Clip]) -> ResizedMedia:
         tile = self._prompt_tile(images, clips)
-        least = self.limits.min_pixels
+        tiled = self._tiled(tile)
         lanczos = Image.Resampling.LANCZOS
         return ResizedMedia(
-            [image.resize(self._tiled(enlarged(image.size, least), tile), lanczos) for image in images],
+            [image.resize(tiled(image.size), lanczos) for image in images],
             [replace(clip, frames=[frame.resize((tile, tile), lanczos) for frame in clip.frames]) for clip in clips],
         )
 
@@ -78,17 +79,11 @@ class SmolVLM(SharingFamily):
         self, messages: Sequence[Message], media: ResizedMedia, options: TemplateOptions
     ) -> tuple[str, dict[str, Tensor], list[Image.Image]]:
         tile = self._prompt_tile(media.images, media.clips)
-        messages, pictures = spell_out_videos(messages, media, _captions)
+        messages, pictures = spell_out_videos(messages, media, timestamps)
         processor = copy.copy(self.processor)
         processor.image_seq_len = (tile // self._token_side) ** 2
-        tiling = {
-            "do_resize": False,
-            "do_image_splitting": True,
-            "do_pad": False,  # all tiles have one size
-            "max_image_size": {"longest_edge": tile},
-        }
         text = self.chat_text(messages, options=options)
-        inputs = self.run_processor(processor, text, {"images": [pictures], **tiling} if pictures else {})
+        inputs = self.run_processor(processor, text, {"images": [pictures], **_as_tiles(tile)} if pictures else {})
         return text, inputs, pictures
 
     def engine_inputs(self, prompt: EncodedPrompt) -> EngineInputs:
@@ -114,7 +109,7 @@ class SmolVLM(SharingFamily):
     def limited_processor(self) -> Any:
         processor = super().limited_processor()
         tile = self._tile(self.limits.max_pixels)
-        longest = max(self._tiled((1 << 16, 1 << 16), tile))
+        longest = max(self._tiled(tile)((1 << 16, 1 << 16)))
         processor.image_seq_len = (tile // self._token_side) ** 2
         pixels = processor.image_processor
         pixels.max_image_size = {"longest_edge": tile}
@@ -124,6 +119,24 @@ class SmolVLM(SharingFamily):
         if frames is not None:  # the processor has one number of tokens for a tile and for a frame
             frames.max_image_size = {"longest_edge": tile}
         return processor
+
+    def plain_images(self) -> PlainMedia:
+        """The processor gives every image the same number of tiles along its longer side, whatever its shape."""
+        tile = self._tile(self.limits.max_pixels)
+        tiled = self._tiled(tile)
+        if tiled((1 << 16, 1)) == (tile, tile):
+            return PlainMedia()
+        return PlainMedia(tiled, Image.Resampling.LANCZOS, _as_tiles(tile))
+
+    def plain_video(self) -> PlainMedia:
+        tile = self._tile(self.limits.video.max_pixels)
+        return PlainMedia(
+            partial(square, side=tile),
+            Image.Resampling.LANCZOS,
+            _as_tiles(tile),
+            attributes={"image_seq_len": (tile // self._token_side) ** 2},
+            captions=partial(timestamps),
+        )
 
     def _require_native_tiles(self, key: str, max_pixels: int) -> None:
         if max_pixels < self._native**2:
@@ -150,14 +163,10 @@ class SmolVLM(SharingFamily):
             budgets.append(self.limits.video.max_pixels)
         return self._tile(min(budgets, default=0))
 
-    def _tiled(self, size: Size, tile: int) -> Size:
-        """Returns the size of the finest grid that the image has detail for, within `max_pixels` with its overview."""
-        finest = min(math.ceil(max(size) / tile), _MOST_NATIVE_TILES * self._native // tile, 6)
-        for along in range(finest, 1, -1):
-            columns, rows = (math.ceil(along * side / max(size)) for side in size)
-            if (columns * rows + 1) * tile**2 <= self.limits.max_pixels:
-                return columns * tile, rows * tile
-        return tile, tile
+    def _tiled(self, tile: int) -> partial[Size]:
+        most = min(_MOST_NATIVE_TILES * self._native // tile, 6)
+        limits = self.limits
+        return partial(grid_of_tiles, tile=tile, most=most, min_pixels=limits.min_pixels, max_pixels=limits.max_pixels)
 
     def features(self, model: Any, segments: Sequence[Segment]) -> list[Tensor]:
         tiles = []  # for each segment, `[tiles, 3, side, side]`
@@ -200,14 +209,33 @@ class SmolVLM2(SmolVLM):
         )
 
 
-def _captions(clip: Clip) -> str:
-    """Writes a video as SmolVLM2's processor does. SmolVLM's takes none, and neither takes both kinds at once."""
-    duration = timedelta(seconds=int(clip.duration))
-    text = wording.DEFAULT_VIDEO_INTRO.format(frame_count=num2words(len(clip.frames)), video_duration=duration)
-    for time in clip.times:
-        timestamp = f"{time // 60:02.0f}:{int(time % 60):02}"
-        text += wording.FRAME_TIMESTAMP_MESSAGE.format(timestamp=timestamp) + IMAGE_MARKER
-    return str(text + wording.DEFAULT_MEDIA_OUTTRO)
+def grid_of_tiles(
+    size: tuple[int, int], tile: int, most: int, min_pixels: int | None, max_pixels: int
+) -> tuple[int, int]:
+    """Returns the size of the finest grid that the image has detail for, within `max_pixels` with its overview."""
+    size = enlarged(size, min_pixels)
+    for along in range(min(math.ceil(max(size) / tile), most), 1, -1):
+        columns, rows = (math.ceil(along * side / max(size)) for side in size)
+        if (columns * rows + 1) * tile**2 <= max_pixels:
+            return columns * tile, rows * tile
+    return tile, tile
+
+
+def timestamps(times: list[float], duration: float) -> list[str]:
+    """Returns the text before each frame, and after the last, as SmolVLM2's processor writes it.
+
+    SmolVLM's processor takes no video, and neither takes images and videos at once.
+    """
+    clocks = [f"{time // 60:02.0f}:{int(time % 60):02}" for time in times]
+    texts = [wording.FRAME_TIMESTAMP_MESSAGE.format(timestamp=clock) for clock in clocks]
+    length = timedelta(seconds=int(duration))
+    texts[0] = wording.DEFAULT_VIDEO_INTRO.format(frame_count=num2words(len(times)), video_duration=length) + texts[0]
+    return [*texts, wording.DEFAULT_MEDIA_OUTTRO]
+
+
+def _as_tiles(tile: int) -> dict[str, Any]:
+    """Returns the processor's options for pictures that have the size of their grid, and so need no padding."""
+    return {"do_resize": False, "do_image_splitting": True, "do_pad": False, "max_image_size": {"longest_edge": tile}}
 
 
 def _tiny(config_class: Any, processor_class: Any, **parts: Any) -> tuple[Any, Any]:

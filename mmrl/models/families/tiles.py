@@ -11,9 +11,9 @@ from PIL import Image
 from torch import Tensor
 
 from mmrl.core.pixels import Normalisation
-from mmrl.core.sample import VIDEO_MARKER, Message
+from mmrl.core.sample import IMAGE_MARKER, VIDEO_MARKER, Message
 from mmrl.core.segment import Media, Segment
-from mmrl.core.video import Clip, ResizedMedia
+from mmrl.core.video import ResizedMedia
 from mmrl.models.chat_format import MARKERS
 from mmrl.models.flops import flops_per_row
 from mmrl.models.sharing_family import SharingFamily
@@ -47,9 +47,9 @@ class FixedTiles(SharingFamily):
 
 
 def spell_out_videos(
-    messages: Sequence[Message], media: ResizedMedia, captions: Callable[[Clip], str]
+    messages: Sequence[Message], media: ResizedMedia, captions: Callable[[list[float], float], list[str]]
 ) -> tuple[list[Message], list[Image.Image]]:
-    """Replaces each video by its `captions`, which show its frames as images. Returns all pictures in their order."""
+    """Replaces each video by its frames as images, between its `captions`. Returns all pictures in their order."""
     images = iter(media.images)
     clips = iter(media.clips)
     pictures = []
@@ -60,6 +60,6 @@ def spell_out_videos(
             return marker[0]
         clip = next(clips)
         pictures.extend(clip.frames)
-        return captions(clip)
+        return IMAGE_MARKER.join(captions(list(clip.times), clip.duration))
 
     return [Message(message.role, MARKERS.sub(expand, message.content)) for message in messages], pictures
