@@ -15,6 +15,6 @@ algorithm: {name: explore}  # with grpo, it settles on the top row
 stages:
   - name: shown  # the loss stays level from step 35 until about 60, when the model starts to look
     algorithm: {name: sft}
-    train: {steps: 68, prompts_per_step: 8, learning_rate: 8e-4, warmup_steps: 3}
+    train: {steps: 68, prompts_per_step: 8, learning_rate: 8e-4, warmup_steps: 3, eval_every: 0}
   - name: rl
     train: {steps: 40, prompts_per_step: 8, learning_rate: 4e-4, schedule: linear, warmup_steps: 5}

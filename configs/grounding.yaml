@@ -20,7 +20,7 @@ stages:
     data:
       train:
         - recipe: {name: shapes, task: detection, max_objects: 1, grid: 2, count: 96, seed: 0}
-    train: {steps: 68, prompts_per_step: 8, learning_rate: 8e-4, warmup_steps: 3}
+    train: {steps: 68, prompts_per_step: 8, learning_rate: 8e-4, warmup_steps: 3, eval_every: 0}
   - name: form
     algorithm: {name: sft}
     train: {steps: 20, prompts_per_step: 8, learning_rate: 5e-4, warmup_steps: 3}

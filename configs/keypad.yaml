@@ -14,6 +14,6 @@ algorithm: {name: explore}
 stages:
   - name: form  # the task's ideal presses
     algorithm: {name: sft}
-    train: {steps: 60, prompts_per_step: 8, learning_rate: 8e-4, warmup_steps: 3}
+    train: {steps: 60, prompts_per_step: 8, learning_rate: 8e-4, warmup_steps: 3, eval_every: 0}
   - name: rl
     train: {steps: 30, prompts_per_step: 8, learning_rate: 2.5e-4, schedule: linear, warmup_steps: 3}

@@ -12,4 +12,4 @@ tasks:
   counting: {instruction: ""}
 rollout: {max_new_tokens: 1}  # raise this for your own answers; the group's size follows it
 algorithm: {name: explore}
-train: {steps: 60, prompts_per_step: 8, learning_rate: 4e-4, schedule: linear, warmup_steps: 3}
+train: {steps: 60, prompts_per_step: 8, learning_rate: 4e-4, schedule: linear, warmup_steps: 3, eval_every: 0}

@@ -13,6 +13,6 @@ algorithm: {name: explore}
 stages:
   - name: shown  # this model cannot write such an answer until it has seen some
     algorithm: {name: sft}
-    train: {steps: 60, prompts_per_step: 8, learning_rate: 8e-4, warmup_steps: 3}
+    train: {steps: 60, prompts_per_step: 8, learning_rate: 8e-4, warmup_steps: 3, eval_every: 0}
   - name: rl
     train: {steps: 20, prompts_per_step: 4, learning_rate: 2e-4, schedule: linear, warmup_steps: 3}

@@ -18,6 +18,6 @@ stages:
     data:
       train:
         - recipe: {name: cards, count: 256, seed: 0, recorded: 0.5}
-    train: {steps: 60, prompts_per_step: 4, learning_rate: 1e-3, warmup_steps: 3}
+    train: {steps: 60, prompts_per_step: 4, learning_rate: 1e-3, warmup_steps: 3, eval_every: 0}
   - name: rl
     train: {steps: 30, prompts_per_step: 4, learning_rate: 2.5e-4, schedule: linear, warmup_steps: 3}

@@ -1,6 +1,6 @@
 """Asks a trained model about new pictures, as it was asked in training."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -66,26 +66,29 @@ class Predictor:
 
     def __init__(self, model: TrainedModel, inputs: Iterable[Input], task: str | None, question: str | None) -> None:
         self._cluster = join(model.config.distributed.timeout)
-        self._checkpoint = None
-        self._config = model.config
+        self.checkpoint = None
+        self.config = model.config
         usual_rows: list[UsualRow]
         if model.usage:
             usual_rows = model.usage.usual_rows
         else:
-            self._checkpoint = chosen_checkpoint(model.config, model.step, self._cluster)
+            self.checkpoint = chosen_checkpoint(model.config, model.step, self._cluster)
             assert model.config.output
-            described_by = self._checkpoint or first_checkpoint(model.config.output)
+            described_by = self.checkpoint or first_checkpoint(model.config.output)
             stages = stages_of(model.config)
             stage = stage_of_step(stages, described_by.step) if described_by else stages[-1]
-            self._config = stage.config
+            self.config = stage.config
             usual_rows = usual_rows_of(stage.config, described_by)
-        self._router = Router(self._config.tasks)
-        self.source = InputSource(inputs, usual_rows, self._config.data.train, self._router, task, question)
+        self._router = Router(self.config.tasks)
+        self.source = InputSource(inputs, usual_rows, self.config.data.train, self._router, task, question)
         refuse_if_unusable(self.source)
 
-    def rows(self, watch: Watch | None = None) -> Iterator[Sample]:
-        actor = load_actor(self._config, self._checkpoint, self._router, self._cluster)
-        yield from counting_rows(predicted_rows(actor, self.source, watch), len(self.source), self._cluster.is_main)
+    def rows(self, watch: Watch | None = None, done: Collection[int] = ()) -> Iterator[Sample]:
+        """Yields the rows whose numbers are not in `done`."""
+        count = len(self.source) - len(done)
+        if count:
+            actor = load_actor(self.config, self.checkpoint, self._router, self._cluster)
+            yield from counting_rows(predicted_rows(actor, self.source, watch, done), count, self._cluster.is_main)
 
 
 def _names_a_model_folder(model: ConfigLike) -> bool:

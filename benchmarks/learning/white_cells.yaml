@@ -16,12 +16,12 @@ stages:
   - name: places  # the model already links "top" and "left" to the image, but not digits
     algorithm: {name: sft}
     data: {train: [{recipe: {name: white_cells, part: train, reply: place}}]}
-    train: {steps: 80}
+    train: {steps: 80, eval_every: 0}
   - name: places-and-boxes
     algorithm: {name: sft}
     data: {train: [{recipe: {name: white_cells, part: train, reply: place and box}}]}
     rollout: {max_new_tokens: 32}
-    train: {steps: 150}
+    train: {steps: 150, eval_every: 0}
   - name: boxes
     algorithm: {name: sft}
     data: {train: [{recipe: {name: white_cells, part: train, reply: box}}]}

@@ -23,6 +23,7 @@ class CocoResults:
     def __init__(self, annotations: Path, source: Source) -> None:
         """Raises UserError unless each of the source's rows is a detection row of one of the file's images."""
         self._annotations = annotations
+        self._source = source
         self._results: list[dict[str, Any]] = []
         self._unknown_classes = Counter[str]()
         # For each file name, the parts of each path that ends in it, with that image's id.
@@ -45,8 +46,10 @@ class CocoResults:
                 raise UserError(f"--coco: {sample.origin} has the task {sample.task}; only detections can be written")
             self._check_size(sample, self._image_id(sample))
 
-    def add(self, row: Sample) -> None:
-        for item in row.answer if row.labelled else []:
+    def add(self, number: int, objects: list[dict[str, Any]]) -> None:
+        """Takes the objects that were found in a row of the source."""
+        image_id = self._image_id(self._source.sample(number))
+        for item in objects:
             class_id = self._class_ids.get(normalise_name(item["label"]))
             if class_id is None:
                 self._unknown_classes[item["label"]] += 1
@@ -54,9 +57,7 @@ class CocoResults:
             left, top, right, bottom = item["box"]
             box = [left, top, round(right - left, 8), round(bottom - top, 8)]
             score = item.get("score", 1.0)
-            self._results.append(
-                {"image_id": self._image_id(row), "category_id": class_id, "bbox": box, "score": score}
-            )
+            self._results.append({"image_id": image_id, "category_id": class_id, "bbox": box, "score": score})
 
     def write(self, file: Path) -> list[str]:
         """Returns the lines to tell the user."""

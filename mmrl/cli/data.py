@@ -9,13 +9,14 @@ from typing import Any
 from mmrl.config.data import RecipeConfig
 from mmrl.config.loading import apply_override, check_tasks, resolve_recipe
 from mmrl.config.schema import as_plugin
-from mmrl.core.console import notice
+from mmrl.core.console import notice, printable
 from mmrl.core.errors import UserError
 from mmrl.core.sample import Sample, media_and_pages
+from mmrl.core.text_files import open_bytes
 from mmrl.data.holdout import held_out
 from mmrl.data.recipes import run_recipe
 from mmrl.data.spool import Spool
-from mmrl.data.writing import check_destination, write_samples
+from mmrl.data.writing import check_destination, refuse_an_input, write_samples
 
 
 def write_recipe(
@@ -36,6 +37,10 @@ def write_recipe(
     for setting in settings:
         apply_override(values, setting)
     recipe = resolve_recipe(RecipeConfig.model_validate(values | {"name": name}), name)
+    for setting in dict(recipe).values():  # a recipe may read its files in its own way
+        for path in setting if isinstance(setting, list | tuple) else [setting]:
+            if isinstance(path, Path | str) and os.path.isfile(path):
+                open_bytes(Path(path)).close()
     samples = _usable_samples(run_recipe(recipe, name), name)
     if not holdout:
         _write_rows(samples, output)
@@ -45,6 +50,7 @@ def write_recipe(
     spool = Spool[Sample]()
     for sample in samples:
         spool.append(sample)
+    refuse_an_input(eval_output)  # before the other file is replaced
     is_held_out = held_out(spool, holdout, seed)
     is_for_training = [not held for held in is_held_out]
     _write_rows(compress(spool, is_for_training), output)
@@ -53,7 +59,7 @@ def write_recipe(
 
 def _write_rows(samples: Iterable[Sample], path: Path) -> None:
     count = write_samples(samples, path)
-    print(f"Wrote {count:,} rows to {path}.")
+    print(printable(f"Wrote {count:,} rows to {path}."))
 
 
 def _usable_samples(items: Iterable[Sample | UserError], recipe_name: str) -> Iterator[Sample]:

@@ -16,10 +16,11 @@ from typer import Argument, Option
 from mmrl.cli.arguments import AsJson, ConfigArgument, Coordinates, Force, Kind, Output, Overrides, Precision, Step
 from mmrl.config.loading import check_tasks, load_config
 from mmrl.config.schema import Config, as_plugin
-from mmrl.config.stages import stages_of
 from mmrl.core.console import notice, printable
 from mmrl.core.errors import Interrupted, UserError, exit_status
 from mmrl.core.hosts import is_loopback
+from mmrl.core.parent import stop_with_the_parent
+from mmrl.core.text_files import forget_reads
 from mmrl.distributed.environment import placement
 from mmrl.distributed.launch import spread
 
@@ -293,8 +294,8 @@ def filter_by_difficulty(
     settings = load_config(config, overrides or [])
     from mmrl.cli.filter import filter_rows
 
-    last_stage = stages_of(settings)[-1]
-    filter_rows(last_stage.config, output, (min_rate, max_rate), samples, best, force)
+    with _stopping_on_a_signal():
+        filter_rows(settings, output, (min_rate, max_rate), samples, best, force)
 
 
 @app.command()
@@ -351,20 +352,27 @@ def _on_every_gpu(config: Config) -> Iterator[None]:
     spread(config.distributed.processes, loopback=not config.rollout.server.reaches_out)
     from mmrl.distributed.cluster import failing_together
 
-    with failing_together():
-        try:
-            yield
-        except Interrupted as interrupt:
-            if placement().size > 1:
-                raise
-            notice(str(interrupt))
-            raise typer.Exit(exit_status(interrupt)) from None
+    with failing_together(), _stopping_on_a_signal():
+        yield
+
+
+@contextmanager
+def _stopping_on_a_signal() -> Iterator[None]:
+    try:
+        yield
+    except Interrupted as interrupt:
+        if placement().size > 1:
+            raise
+        notice(str(interrupt))
+        raise typer.Exit(exit_status(interrupt)) from None
 
 
 def main() -> None:
     """Runs the command line. A UserError ends it with a message and exit status 2, and no traceback."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # rows may hold characters that the terminal's encoding lacks
+    stop_with_the_parent()
+    forget_reads()
     try:
         app(prog_name="mmrl")
     except UserError as error:

@@ -20,6 +20,7 @@ from mmrl.config.schema import Config
 from mmrl.config.stages import stages_of
 from mmrl.core.console import notice
 from mmrl.core.errors import UserError, located
+from mmrl.core.parent import environment_of_a_child
 from mmrl.data.digests import file_checksum
 from mmrl.run.checkpoints import Checkpoint
 from mmrl.run.epochs import with_epochs_as_steps
@@ -28,7 +29,10 @@ from mmrl.run.resuming import moved_with_the_run
 _SEED = "train.seed"
 _PLAIN_VALUE = re.compile(r"[\w.+-]{1,24}", re.ASCII)
 # A run that has begun may go on under other values of these, and is still what its folder's name says.
-_FREE_TO_CHANGE = ("output", "logging", "distributed", "train.steps", "train.save_every", "train.keep_last")
+_FREE_TO_CHANGE = (
+    *("output", "logging", "distributed"),
+    *("train.steps", "train.eval_every", "train.save_every", "train.keep_last", "train.keep_best"),
+)
 
 
 @dataclass(frozen=True)
@@ -193,7 +197,7 @@ def _train(config: str, run: PlannedRun) -> int:
     quoted_folder = yaml.safe_dump(str(run.folder), default_style='"', width=sys.maxsize).strip()
     command = [sys.executable, "-P", "-m", "mmrl", "train", config, *run.overrides, f"output={quoted_folder}"]
     # Standard output is kept for the comparison, which may be JSON.
-    process = subprocess.Popen(command, stdout=sys.__stderr__)
+    process = subprocess.Popen(command, stdout=sys.__stderr__, env=environment_of_a_child())
     received = []
 
     def stop(number: int, _frame: object) -> None:

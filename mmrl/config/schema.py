@@ -50,7 +50,7 @@ class TrainConfig(ConfigSection):
     """The gradient is clipped to this norm."""
     seed: int = Field(default=0, ge=0, lt=2**63)
     """Seeds the order of the rows, the sampling of tokens and LoRA's initial weights."""
-    eval_every: NonNegativeInt = 0
+    eval_every: NonNegativeInt = 50
     """Evaluates every this many steps. Even with 0, evaluation runs before the first step and after the last."""
     save_every: NonNegativeInt = 50
     """Saves a checkpoint every this many steps. Even with 0, the last step is saved."""
@@ -58,8 +58,8 @@ class TrainConfig(ConfigSection):
     """Each rank keeps up to this many megabytes of a checkpoint in host memory, and writes them as training goes on."""
     keep_last: PositiveInt = 2
     """This many of the latest checkpoints are kept."""
-    keep_best: NonNegativeInt = 0
-    """This many of the best checkpoints are kept too. A step that is among them is saved even if no save is due."""
+    keep_best: NonNegativeInt | None = None
+    """This many of the best steps are saved and kept too. The default is 1 if evaluation ranks them, and else 0."""
     best_metric: str = Field(default="eval/accuracy", min_length=1)
     """Names the logged metric that ranks checkpoints for `keep_best`. Put `-` in front if less is better."""
     micro_batch_tokens: PositiveInt = 4096

@@ -3,6 +3,7 @@
 import codecs
 import io
 import json
+import os
 from pathlib import Path
 from typing import TextIO
 
@@ -12,6 +13,7 @@ from mmrl.core.paths import find_path
 NOT_TEXT = "this is not UTF-8 or UTF-16 text, or it holds a NUL character; save the file as UTF-8"
 # No text holds a NUL, so one stands for bytes that cannot be decoded. A reader can then name their line and go on.
 UNDECODABLE = "\0"
+_read_files: set[tuple[int, int, int]] = set()
 
 
 def _mark_undecodable(error: UnicodeError) -> tuple[str, int]:
@@ -25,11 +27,26 @@ codecs.register_error("mmrl.undecodable", _mark_undecodable)
 def open_bytes(path: Path) -> io.BufferedReader:
     """Opens a file for reading. Raises UserError if that fails."""
     try:
-        return find_path(path).open("rb")
+        file = find_path(path).open("rb")
     except FileNotFoundError:
         raise UserError(f"there is no file {shortened(path)}") from None
     except OSError as error:
         raise UserError(f"cannot read {shortened(path)} ({error.strerror})") from None
+    _read_files.add(_identity(os.fstat(file.fileno())))
+    return file
+
+
+def was_read(path: Path) -> bool:
+    """Tells whether this command has opened the file, under any name. A recipe may find its input in any folder."""
+    return path.is_file() and _identity(path.stat()) in _read_files
+
+
+def forget_reads() -> None:
+    _read_files.clear()
+
+
+def _identity(status: os.stat_result) -> tuple[int, int, int]:
+    return status.st_dev, status.st_ino, status.st_mtime_ns
 
 
 def open_text(path: Path) -> TextIO:

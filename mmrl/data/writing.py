@@ -1,10 +1,11 @@
 """Writes samples as rows. The file appears only when it is whole."""
 
+import base64
 import hashlib
 import io
 import json
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from functools import lru_cache
 from itertools import islice
 from pathlib import Path
@@ -15,10 +16,12 @@ from PIL import Image
 from mmrl.core.errors import UserError
 from mmrl.core.rows import sample_to_row
 from mmrl.core.sample import Sample
+from mmrl.core.text_files import was_read
 from mmrl.data.spool import Spool
 
 _SUFFIX_OF_SIGNATURE = {b"\x89PNG": ".png", b"\xff\xd8": ".jpg", b"ftyp": ".mp4"}
 _TEXT_COLUMNS = ("id", "task", "source", "question", "system", "completion")
+MEDIA_COLUMNS = ("images", "videos", "search_pages")
 _PARQUET_BATCH_ROWS = 256
 
 
@@ -26,19 +29,35 @@ def check_destination(path: Path, force: bool) -> None:
     """Raises UserError if rows cannot be written to `path`, or would replace a file without `force`."""
     if path.suffix.lower() not in (".jsonl", ".json", ".parquet"):
         raise UserError(f"{path}: rows are written to .jsonl, .json or .parquet files")
+    refuse_an_input(path)
     if path.exists() and (not force or path.is_dir()):
         raise UserError(f"{path} already exists; choose another name, or replace a file with --force")
 
 
-def write_samples(samples: Iterable[Sample], path: Path) -> int:
-    """Writes the samples in the format of the path's suffix, and returns how many there were.
+def refuse_an_input(path: Path) -> None:
+    """Raises UserError if this command has read the file that it is about to replace."""
+    if was_read(path):
+        raise UserError(f"{path} is also the input, whose rows would be lost; choose another name")
 
-    Media files are named relative to `path`. Media in memory goes into a Parquet file, or else into a folder beside it.
-    """
+
+def write_samples(samples: Iterable[Sample], path: Path) -> int:
+    return write_rows((row_for(sample, path) for sample in samples), path)
+
+
+def row_for(sample: Sample, path: Path) -> dict[str, Any]:
+    """Media files are named relative to `path`. Media in memory goes into a Parquet file, or else beside the file."""
+    destination = _resolved_folder(path.absolute().parent) / path.name
+    try:
+        return sample_to_row(sample, lambda media: _store(media, destination, path.suffix.lower() == ".parquet"))
+    except OSError as error:
+        raise UserError(f"cannot write the media of {path} ({error.strerror})") from None
+
+
+def write_rows(rows: Iterable[dict[str, Any]], path: Path) -> int:
+    """Writes the rows in the format of the path's suffix, and returns how many there were."""
     path = path.parent.resolve() / path.name
     partial = path.with_name(f".{path.name}.partial")
     suffix = path.suffix.lower()
-    rows = _rows(samples, path, embed=suffix == ".parquet")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         if suffix == ".parquet":
@@ -47,6 +66,7 @@ def write_samples(samples: Iterable[Sample], path: Path) -> int:
             count = _write_json_list(rows, partial)
         else:
             count = _write_json_lines(rows, partial)
+        refuse_an_input(path)
         partial.replace(path)
     except OSError as error:
         raise UserError(f"cannot write {path} ({error.strerror})") from None
@@ -56,17 +76,21 @@ def write_samples(samples: Iterable[Sample], path: Path) -> int:
     return count
 
 
-def _rows(samples: Iterable[Sample], destination: Path, embed: bool) -> Iterator[dict[str, Any]]:
-    for sample in samples:
-        yield sample_to_row(sample, lambda media: _store(media, destination, embed))
+@lru_cache(maxsize=8)
+def _resolved_folder(folder: Path) -> Path:
+    return folder.resolve()
+
+
+def _as_png(image: Image.Image) -> bytes:
+    file = io.BytesIO()
+    image.save(file, "PNG")
+    return file.getvalue()
 
 
 def _store(media: Any, destination: Path, embed: bool) -> Any:
     """Returns what a row holds for an image or a video. With `embed`, that is a mapping with `bytes` or `path`."""
     if isinstance(media, Image.Image):
-        file = io.BytesIO()
-        media.save(file, "PNG")
-        media = file.getvalue()
+        media = _as_png(media)
     if isinstance(media, bytes):
         if embed:
             return {"bytes": media}
@@ -79,9 +103,10 @@ def _store(media: Any, destination: Path, embed: bool) -> Any:
 def _save_beside(content: bytes, destination: Path) -> Path:
     """Writes media to a folder beside `destination`. It is named by its content, so that copies are stored once."""
     folder = destination.with_name(f"{destination.stem}_media")
-    folder.mkdir(exist_ok=True)
+    folder.mkdir(parents=True, exist_ok=True)
     path = folder / (hashlib.sha256(content).hexdigest()[:24] + _suffix_of(content))
-    path.write_bytes(content)
+    if not path.is_file() or path.stat().st_size != len(content):  # an earlier file's rows may be using it
+        path.write_bytes(content)
     return path
 
 
@@ -99,8 +124,20 @@ def _relative_folder(folder: str, destination: Path) -> str:
     return "" if relative == "." else f"{relative}/"
 
 
-def _json(value: Any) -> str:
-    text = json.dumps(value, ensure_ascii=False, default=str)
+def _as_json_value(value: Any) -> Any:
+    """Bytes are written as the text that they spell, or else as a `data:` URL, which a row may give as its image."""
+    if isinstance(value, Image.Image):
+        value = _as_png(value)
+    if isinstance(value, bytes | bytearray):
+        try:
+            return value.decode()
+        except UnicodeDecodeError:
+            return f"data:application/octet-stream;base64,{base64.b64encode(value).decode()}"
+    return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
+def as_json(value: Any) -> str:
+    text = json.dumps(value, ensure_ascii=False, default=_as_json_value)
     return text.encode(errors="backslashreplace").decode()  # A lone surrogate becomes its JSON escape.
 
 
@@ -108,7 +145,7 @@ def _write_json_lines(rows: Iterable[dict[str, Any]], path: Path) -> int:
     count = 0
     with path.open("w", encoding="utf-8") as file:
         for row in rows:
-            file.write(_json(row) + "\n")
+            file.write(as_json(row) + "\n")
             count += 1
     return count
 
@@ -120,7 +157,7 @@ def _write_json_list(rows: Iterable[dict[str, Any]], path: Path) -> int:
         for row in rows:
             if count > 0:
                 file.write(",")
-            file.write("\n" + _json(row))
+            file.write("\n" + as_json(row))
             count += 1
         file.write("\n]\n")
     return count
@@ -145,15 +182,13 @@ def _write_parquet(rows: Iterable[dict[str, Any]], path: Path) -> int:
         media_fields["frames_shown"] = pa.int64()
     media = pa.struct(media_fields)
     fixed_types = dict.fromkeys(_TEXT_COLUMNS, pa.string())
-    fixed_types["images"] = pa.list_(media)
-    fixed_types["videos"] = pa.list_(media)
-    fixed_types["search_pages"] = pa.list_(media)
+    fixed_types |= dict.fromkeys(MEDIA_COLUMNS, pa.list_(media))
     if has_episodes:
         del fixed_types["completion"]
     schema = pa.schema({name: fixed_types.get(name, pa.json_()) for name in columns})
 
     def encoded(row: dict[str, Any]) -> dict[str, Any]:
-        return {name: value if name in fixed_types else _json(value) for name, value in row.items()}
+        return {name: value if name in fixed_types else as_json(value) for name, value in row.items()}
 
     waiting = iter(spool)
     with pyarrow.parquet.ParquetWriter(path, schema) as writer:

@@ -1,6 +1,6 @@
 """Runs a model on rows that need no label, and writes its answers in the row format."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import closing
 from dataclasses import replace
 
@@ -52,10 +52,12 @@ def refuse_if_unusable(source: Source) -> None:
     raise errors[0]
 
 
-def predicted_rows(actor: Actor, source: Source, watch: Watch | None = None) -> Iterator[Sample]:
-    """Yields a row for each of the source's, in order, on all ranks. One that was skipped has no `completion`."""
+def predicted_rows(
+    actor: Actor, source: Source, watch: Watch | None = None, done: Container[int] = ()
+) -> Iterator[Sample]:
+    """Yields a row for each that is not `done`, in order, on all ranks. One that was skipped has no `completion`."""
     skipped = _SkippedRows()
-    with closing(predictions(actor, source, skipped, samples=0)) as batches:
+    with closing(predictions(actor, source, skipped, samples=0, done=done)) as batches:
         for batch in batches:
             rows = {}
             with actor.cluster.sync_errors(), plugin_code():

@@ -154,7 +154,7 @@ class PromptLoader:
 
 
 def sweep(
-    source: Source, rows: range, family: Family, config: Config, training: bool = False
+    source: Source, rows: Sequence[int], family: Family, config: Config, training: bool = False
 ) -> Iterator[tuple[int, PreparedPrompt | UserError]]:
     """Yields each row's number with its prompt, or with the reason why it is a bad row.
 
@@ -166,7 +166,7 @@ def sweep(
 
     def start(place: int) -> PendingPrompt:
         row = rows[place]
-        upcoming = ((source, later) for later in rows[place + 1 :][:_ROWS_AHEAD])
+        upcoming = ((source, later) for later in rows[place + 1 : place + 1 + _ROWS_AHEAD])
         decoded = prefetcher.take((source, row), upcoming)
         return preparer.start(decoded, SampleIndex(key=row, source=0, index=row, progress=progress), Random(row))
 

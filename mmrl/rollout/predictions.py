@@ -1,6 +1,6 @@
 """Samples and scores every row of a source, as an evaluation does."""
 
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Container, Generator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from itertools import islice
@@ -43,15 +43,19 @@ def score_rows(
     return groups
 
 
-def predictions(actor: Actor, source: Source, bad_rows: BadRows, samples: int) -> Generator[dict[int, Group]]:
+def predictions(
+    actor: Actor, source: Source, bad_rows: BadRows, samples: int, done: Container[int] = ()
+) -> Generator[dict[int, Group]]:
     """Yields this rank's usable rows in batches, by row number. The sampler stays open until this ends or is closed.
 
-    Each row has `samples` completions at the rollout's temperature, or one greedy completion if that is 0.
+    Each row has `samples` completions at the rollout's temperature, or one greedy completion if that is 0. The rows
+    whose numbers are in `done` are left out.
     """
     cluster = actor.cluster
-    outcomes = sweep(source, range(cluster.rank, len(source), cluster.size), actor.family, actor.config)
+    rows = [row for row in range(len(source)) if row not in done]
+    outcomes = sweep(source, rows[cluster.rank :: cluster.size], actor.family, actor.config)
     # Every rank has the same number of batches, even if its last one is empty.
-    batches = (list(islice(outcomes, _ROWS_AT_ONCE)) for _ in range(0, len(source), _ROWS_AT_ONCE * cluster.size))
+    batches = (list(islice(outcomes, _ROWS_AT_ONCE)) for _ in range(0, len(rows), _ROWS_AT_ONCE * cluster.size))
     temperature = actor.config.rollout.temperature if samples else 0.0
     with closing(sample_ahead(actor, batches, samples or 1, temperature, f"eval {source.name}")) as sampled:
         for batch in sampled:

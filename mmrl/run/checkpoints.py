@@ -86,8 +86,8 @@ class Checkpoint:
         if not str(step).isdecimal() or int(step) not in folders:
             saved_steps = ", ".join(str(saved_step) for saved_step in sorted(folders))
             raise UserError(
-                f"--step: {run} has no checkpoint of step {step}; choose from {saved_steps}. A run keeps its best "
-                "checkpoints only if train.keep_best is set"
+                f"--step: {run} has no checkpoint of step {step}; choose from {saved_steps}. train.keep_last and "
+                "train.keep_best say which a run keeps"
             )
         return cls(folders[int(step)])
 

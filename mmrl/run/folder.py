@@ -143,10 +143,19 @@ def ranked_steps(metrics: Sequence[dict[str, float]], metric: str) -> list[int]:
     if should_be_logged and name not in logged_names:
         raise UserError(f"train.best_metric: the run logs no {name!r}; {suggestion(name, logged_names)}")
 
+    if name == "eval/accuracy":
+        metrics = _on_the_latest_sources(metrics)
     values = {int(step_metrics["step"]): step_metrics.get(name, math.nan) for step_metrics in metrics}
     steps = [step for step, value in values.items() if step != 0 and math.isfinite(value)]
     higher_is_better = not metric.startswith("-")
     return sorted(steps, key=lambda step: values[step], reverse=higher_is_better)
+
+
+def _on_the_latest_sources(metrics: Sequence[dict[str, float]]) -> list[dict[str, float]]:
+    """A stage may evaluate on other sources than the one before, and its accuracy then means something else."""
+    evaluated = [step_metrics for step_metrics in metrics if "eval/accuracy" in step_metrics]
+    sources = [{name for name in each if name.startswith("eval/") and name.endswith("/reward")} for each in evaluated]
+    return [step_metrics for step_metrics, own in zip(evaluated, sources, strict=True) if own == sources[-1]]
 
 
 def finite(metrics: Mapping[str, float]) -> dict[str, float | None]:

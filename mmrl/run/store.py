@@ -142,9 +142,8 @@ class RunStore:
     def best_steps(self) -> list[int]:
         """Returns the `train.keep_best` best steps. Of two equal ones, the earlier is the better."""
         settings = self._config.train
-        if not settings.keep_best:
-            return []
-        return ranked_steps(self.metrics, settings.best_metric)[: settings.keep_best]
+        count = int("eval/" in settings.best_metric) if settings.keep_best is None else settings.keep_best
+        return ranked_steps(self.metrics, settings.best_metric)[:count] if count else []
 
     def begin_save(self, state: State, tensors: Iterable[tuple[str, str, Tensor]]) -> None:
         """Copies the tensors, and starts to write them. `finish_save` must come before the next save."""
