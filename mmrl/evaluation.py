@@ -15,6 +15,9 @@ from mmrl.data.routing import Router
 from mmrl.data.source import Source, open_sources
 from mmrl.distributed.cluster import Cluster, join
 from mmrl.models.loading import load_family
+from mmrl.reporting import findings
+from mmrl.reporting.comparison import compare
+from mmrl.reporting.evaluated_steps import find_evaluated_steps
 from mmrl.reporting.notebook import Metrics
 from mmrl.rollout.actor import Actor
 from mmrl.rollout.predictions import score_rows
@@ -22,6 +25,7 @@ from mmrl.run.checkpoints import Checkpoint, complete
 from mmrl.run.evaluations import save_evaluation
 from mmrl.run.resuming import check_model, keep_prompt_version
 from mmrl.run.row_changes import held_out_as_in_training, trained_rows_among
+from mmrl.scoring.constants import ConstantAnswers
 from mmrl.scoring.evaluation_metrics import EvaluationMetrics, evaluation_metrics, pass_at_k_metrics
 from mmrl.scoring.metrics import prefixed
 
@@ -63,6 +67,7 @@ def evaluate_step(
     usage = prefixed("eval", actor.take_usage())
     metrics = EvaluationMetrics()
     if cluster.is_main:
+        ConstantAnswers(actor.tasks).fill_in(files["predictions"])
         metrics = evaluation_metrics(files["predictions"], actor.tasks, task_intervals=True)
         if samples:
             metrics |= pass_at_k_metrics(files["samples"], pass_at)
@@ -70,7 +75,18 @@ def evaluate_step(
         folder = save_evaluation(config, checkpoint.step if checkpoint else 0, metrics, files)
         if folder:
             notice(f"Predictions are in {folder}.")
+            metrics.gain = _gain_over_step_0(folder) if checkpoint else ""
     return cluster.broadcast(metrics)
+
+
+def _gain_over_step_0(folder: Path) -> str:
+    """Says nothing unless the run has stored the untrained model's answers to such rows."""
+    try:
+        comparison = compare(find_evaluated_steps([f"{folder.parent.parent}@0", str(folder)]))
+    except UserError:
+        return ""
+    result = comparison.models[-1].results[0]
+    return f"Against step 0, on {result.rows:,} rows: {findings.gain(result)}"
 
 
 def default_step(given: ConfigLike, step: int | str | None) -> int | str | None:

@@ -42,7 +42,6 @@ from mmrl.run.recovery import Recovery
 from mmrl.run.signals import Signals
 from mmrl.run.stage import Stages
 from mmrl.run.store import RunStore
-from mmrl.scoring.evaluation_metrics import evaluation_metrics
 from mmrl.scoring.metrics import prefixed, training_metrics
 
 if TYPE_CHECKING:
@@ -334,7 +333,7 @@ class Trainer:
 
             groups = score_rows(run.actor, run.eval_sources, run.bad_rows, after_batch, watch)
             with self._cluster.sync_errors(), plugin_code():
-                metrics = dict(evaluation_metrics(groups, self._actor.tasks)) if self._cluster.is_main else {}
+                metrics = run.measure(groups) if self._cluster.is_main else {}
             metrics |= prefixed("eval", run.actor.take_usage())
         return groups, self._cluster.broadcast(metrics) | run.bad_rows.metrics("eval", run.eval_sources)
 

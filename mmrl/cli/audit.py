@@ -1,9 +1,7 @@
 """Audits a source's reward for `mmrl check`: how its labels are read, and what a model earns without looking."""
 
-import inspect
 import re
 import reprlib
-from collections import Counter
 from dataclasses import dataclass, replace
 from statistics import fmean
 
@@ -11,11 +9,11 @@ from mmrl.core.group import Completion, Group
 from mmrl.core.sample import Sample, media_and_pages
 from mmrl.core.task import Task, makes_problems
 from mmrl.core.trajectory import PreparedPrompt
-from mmrl.scoring.scorer import Scorer, has_judge
+from mmrl.scoring.constants import best_constant, can_be_tried
+from mmrl.scoring.scorer import Scorer
 
 _MOST_ROWS = 1000  # on which constant answers are tried
 _MOST_MADE_PROBLEMS = 100  # these hold their pixels, where other rows hold a path
-_CONSTANTS_TRIED = 5
 _WRAPPED = re.compile(r"(?:<answer>|\\boxed\{|\\text\{|\\\(|\$+|\*\*)(.+?)(?:</answer>|\}|\\\)|\$+|\*\*)", re.DOTALL)
 _NUMBER_AND_A_WORD = re.compile(r"(-?(?!0\d)\d+(?:\.\d+)?) [^\s\d]+")
 
@@ -44,7 +42,7 @@ class RewardAudit:
         self._refusing = _Tally()
         self._without_media = 0
         self._other_columns: dict[str, None] = {}
-        self._targets: Counter[str] = Counter()
+        self._targets: list[str] = []
         self._kept: list[Group] = []
 
     def add(self, prompt: PreparedPrompt, target: str | None) -> None:
@@ -60,7 +58,7 @@ class RewardAudit:
         kind = task.label_kind(sample, prompt.context)
         if kind is not None:
             self._kinds.setdefault(kind, _Tally()).add(f"{reprlib.repr(sample.answer)} ({sample.origin})")
-        if inspect.iscoroutinefunction(task.verify) or has_judge(prompt.context):  # each trial may have a price
+        if not can_be_tried(task, prompt.context):
             return
 
         row = Group(sample, prompt.context, [])
@@ -70,14 +68,16 @@ class RewardAudit:
         most = _MOST_MADE_PROBLEMS if makes_problems(task) else _MOST_ROWS
         if (self._seen - 1) % -(-self._row_count // most) == 0:  # evenly spaced, since a file may be sorted
             self._kept.append(row)
-            self._targets[target] += 1
+            self._targets.append(target)
 
     def lines(self) -> list[str]:
         lines = []
         for kind, tally in sorted(self._kinds.items(), key=lambda item: -item[1].count):
             lines.append(f"{tally.count:,} label(s) are of the kind {kind}, such as {tally.example}")
         if self._kept:
-            accuracy, constant = self._best_constant()
+            scored = best_constant(self._kept, self._targets, self._tasks, self._scorer)
+            constant = scored[0].text
+            accuracy = fmean(completion.accuracy for completion in scored)
             lines.append(
                 f"the best constant answer, {reprlib.repr(constant)}, earns an accuracy of {accuracy + 1e-9:.2f} "
                 f"on {len(self._kept):,} row(s)"
@@ -93,13 +93,6 @@ class RewardAudit:
         elif self._without_media:
             lines.append(f"warning: {self._without_media:,} of {self._seen:,} rows have no media")
         return lines
-
-    def _best_constant(self) -> tuple[float, str]:
-        """Tries the most common targets as the answer to every row. Where none repeats, the first stands for all."""
-        common = self._targets.most_common(_CONSTANTS_TRIED)
-        constants = [target for target, count in common if count > 1] or [common[0][0]]
-        results = [(self._accuracy(constant, self._kept), constant) for constant in constants]
-        return max(results, key=lambda result: result[0])
 
     def _accuracy(self, text: str, rows: list[Group]) -> float:
         groups = [replace(row, completions=[Completion(text)]) for row in rows]

@@ -24,7 +24,6 @@ from mmrl.models.trainable import choose_trainable
 from mmrl.reporting.card_usage import example_prompts, usage_section
 from mmrl.reporting.model_card import model_card, precision_advice
 from mmrl.run.checkpoints import Checkpoint
-from mmrl.run.folder import read_metrics
 from mmrl.run.resuming import warn_of_other_weights
 from mmrl.run.usage import PLUGIN_FOLDER, Usage, usual_rows_of
 
@@ -70,7 +69,7 @@ def export_run(
             save_as_published(merged(peft_model), family, {}, folder)
         else:
             save_as_published(model, family, trained_weights, folder)
-        card = model_card(checkpoint.state, config, family, read_metrics(run, checkpoint.step), as_adapter, dtype)
+        card = model_card(checkpoint.state, config, family, run, as_adapter, dtype)
         usage_lines = _save_usage(checkpoint, family, folder, output.resolve().name, dtype)
         _copy_plugins(plugins, folder, with_plugins)
         (folder / "README.md").write_text("\n".join([card.rstrip(), *usage_lines, ""]), encoding="utf-8")

@@ -61,6 +61,7 @@ class Group:
     context: Context
     completions: list[Completion]
     prompt: str = ""  # as the model read it, with one placeholder for each image
+    constant: Completion | None = field(default=None, repr=False)  # in an evaluation, the source's best constant answer
 
     @property
     def rewards(self) -> list[float]:

@@ -2,7 +2,7 @@
 
 import hashlib
 import io
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -68,6 +68,26 @@ def _hashes_of_linked_rows(samples: Iterable[Sample | None], seed: int) -> list[
     return [None if key is None else hashlib.sha256(linked.root(key)).digest() for key in first_keys]
 
 
+def media_keys(sample: Sample) -> list[str]:
+    """Returns a short hash of each of the row's images and videos, and of its `group`."""
+    ties = [*map(fingerprint, media_of(sample)), *_groups(sample)]
+    return [hashlib.sha256(tie).hexdigest()[:12] for tie in ties]
+
+
+def clusters_of(keys_by_row: Sequence[Collection[str]]) -> list[int]:
+    """Gives rows that share media, directly or through others, the same number.
+
+    Media that every row has is part of what was asked, as a legend is, and links none.
+    """
+    everywhere = set.intersection(*map(set, keys_by_row)) if keys_by_row else set()
+    linked = _LinkedKeys()
+    own_keys = [b"row %d" % number for number in range(len(keys_by_row))]
+    for own, keys in zip(own_keys, keys_by_row, strict=True):
+        linked.link([own, *(key.encode() for key in keys if key not in everywhere)])
+    numbers: dict[bytes, int] = {}
+    return [numbers.setdefault(linked.root(own), len(numbers)) for own in own_keys]
+
+
 def content_digest(media: Any) -> bytes:
     """Returns a hash of all of an image or a video, which tells whether two sources share it under any name."""
     if isinstance(media, Path | str):
@@ -93,14 +113,15 @@ def _ties(sample: Sample) -> list[bytes]:
     A `group` takes the place of the pages to search, so that rows which all search one corpus can be split.
     """
     ties = [fingerprint(media) for media in media_of(sample)]
-    groups = []
-    for column, value in sample.extra.items():
-        if column.strip().lower() == "group" and value not in (None, ""):
-            groups.append(ascii(f"group {value}").encode())
-    ties += groups or map(fingerprint, sample.search_pages)
+    ties += _groups(sample) or map(fingerprint, sample.search_pages)
     if not ties:
         ties.append(ascii((sample.question, sample.messages)).encode())
     return ties
+
+
+def _groups(sample: Sample) -> list[bytes]:
+    values = [value for column, value in sample.extra.items() if column.strip().lower() == "group"]
+    return [ascii(f"group {value}").encode() for value in values if value not in (None, "")]
 
 
 def fingerprint(media: Any) -> bytes:

@@ -3,11 +3,15 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from mmrl.core.errors import UserError, suggestion
+from mmrl.data.holdout import clusters_of
+from mmrl.reporting.earlier_rule import is_only_close
 from mmrl.reporting.evaluated_steps import EvaluatedStep, RowKey, shared_rows
 from mmrl.run.evaluations import StoredAnswer
 from mmrl.scoring.paired import Scores, paired_interval
@@ -41,6 +45,13 @@ class Result:
     high: float | None = None
     gained: int | None = None  # the number of rows that score higher than under the baseline
     lost: int | None = None
+    # These two add up to `difference`. They are of the rows whose answer the baseline did not and did make readable.
+    from_unreadable: float | None = None
+    from_wrong: float | None = None
+    unreadable_before: int | None = None
+    constant: float | None = None  # the accuracy of each source's best constant answer
+    constant_answer: str | None = None  # None for several sources
+    beats_constant: bool | None = None  # whether the paired interval lies above it
 
 
 @dataclass
@@ -53,6 +64,8 @@ class Model:
     evaluations: list[str]  # a folder for each seed
     config: dict[str, Any]  # the keys in which any two of the compared models differ
     rows_left_out: int  # that it has answered, but that are unscored or that another has not answered
+    unscored: int  # of those
+    bad_rows: int  # that could not be asked
     results: list[Result] = field(default_factory=list)
     gained: list[ChangedRow] = field(default_factory=list)  # the largest change first
     lost: list[ChangedRow] = field(default_factory=list)
@@ -63,16 +76,21 @@ class Comparison:
     metric: str
     paired_by: str  # "content", or "id" if an evaluation has no digests
     models: list[Model]
+    is_clustered: bool  # false if no evaluation says which rows share an image
 
 
 def compare(compared: Sequence[EvaluatedStep], metric: str = "accuracy") -> Comparison:
     """`metric` is accuracy, reward, format, length, or a part of the scores such as iou."""
+    _refuse_two_rules(compared)
     answers = _with_metric(shared_rows(compared), metric)
     scores = np.array([[_value(answer, metric) for answer in own.values()] for own in answers], dtype=np.float64)
     seed_groups = _by_seed(compared)
     has_no_repeats = all(len(seed_group) == 1 for seed_group in seed_groups)
     settings = _differing([compared[seed_group[0]].settings for seed_group in seed_groups], with_seed=has_no_repeats)
     rows = list(answers[0].values())
+    # The newest format knows the most about the rows.
+    described = list(max(answers, key=lambda own: min(answer.version for answer in own.values())).values())
+    unreadable = np.array([[not answer.completions[0].parsed for answer in own.values()] for own in answers])
     models = []
     for seed_group, config in zip(seed_groups, settings, strict=True):
         members = [compared[number] for number in seed_group]
@@ -83,16 +101,39 @@ def compare(compared: Sequence[EvaluatedStep], metric: str = "accuracy") -> Comp
             evaluations=[str(member.evaluation.folder) for member in members],
             config=config,
             rows_left_out=len(members[0].answers) - len(rows),
+            unscored=sum(answer.completions[0].unscored for answer in members[0].answers),
+            bad_rows=members[0].evaluation.bad_rows(),
         )
         baseline = None if seed_group is seed_groups[0] else scores[seed_groups[0]]
-        model.results = _results(rows, scores[seed_group], baseline)
+        for source, chosen in _sources(rows).items():
+            own = [answer for answer, is_chosen in zip(described, chosen, strict=True) if is_chosen]
+            before = None if baseline is None else baseline[:, chosen]
+            result = _result(source, own, scores[seed_group][:, chosen], before, unreadable[seed_groups[0]][:, chosen])
+            if metric == "accuracy":
+                _add_constant(result, own, scores[seed_group][:, chosen])
+            model.results.append(result)
         if baseline is not None:
             are_single = len(seed_group) == len(seed_groups[0]) == 1
             own_rows = list(answers[seed_group[0]].values())
             _list_changes(model, rows, own_rows, baseline.mean(axis=0), scores[seed_group].mean(axis=0), are_single)
         models.append(model)
     has_digests = all(evaluated.has_digests for evaluated in compared)
-    return Comparison(metric, "content" if has_digests else "id", models)
+    return Comparison(metric, "content" if has_digests else "id", models, is_clustered=described[0].version > 1)
+
+
+def _refuse_two_rules(compared: Sequence[EvaluatedStep]) -> None:
+    later = [answer for evaluated in compared for answer in evaluated.answers if answer.version > 1]
+    # Then rows have a `tolerance` of their own, which no stored config shows.
+    has_own_rules = any(is_only_close(answer.completions[0]) for answer in later)
+    for evaluated in compared:
+        earlier = [answer.completions[0] for answer in evaluated.answers if answer.version == 1]
+        was_changed = any("relaxed_accuracy" in completion.parts for completion in earlier)
+        if later and (not evaluated.follows_training_rule or (has_own_rules and was_changed)):
+            evaluation = evaluated.evaluation
+            raise UserError(
+                f"{evaluated.name} was scored by an earlier release, whose rule for numbers differs; score it anew "
+                f"with `mmrl eval {evaluation.run} --step {evaluation.step}`"
+            )
 
 
 def _with_metric(answers: list[dict[RowKey, StoredAnswer]], metric: str) -> list[dict[RowKey, StoredAnswer]]:
@@ -146,25 +187,50 @@ def _common_name(members: Sequence[EvaluatedStep]) -> str:
     return f"{start}*@{members[0].evaluation.step}"
 
 
-def _results(rows: Sequence[StoredAnswer], scores: Scores, baseline: Scores | None) -> list[Result]:
-    """Returns the figures of all rows and then, if there are several sources, of each."""
+def _sources(rows: Sequence[StoredAnswer]) -> dict[str | None, NDArray[np.bool_]]:
+    """Picks all rows and then, if there are several sources, those of each."""
     sources = list(dict.fromkeys(row.source for row in rows))
-    results = []
-    for source in [None, *sources] if len(sources) > 1 else [None]:
-        chosen = np.array([source in (None, row.source) for row in rows])
-        own = scores[:, chosen]
-        spread = float(own.mean(axis=1).std(ddof=1)) if len(own) > 1 else None
-        result = Result(source, int(chosen.sum()), float(own.mean()), spread)
-        if baseline is not None:
-            changes = own.mean(axis=0) - baseline[:, chosen].mean(axis=0)
-            low, high = paired_interval(baseline[:, chosen], own)
-            result.difference = float(changes.mean())
-            result.low = low if np.isfinite(low) else None
-            result.high = high if np.isfinite(high) else None
-            result.gained = int((changes > _ROUNDING).sum())
-            result.lost = int((changes < -_ROUNDING).sum())
-        results.append(result)
-    return results
+    names = [None, *sources] if len(sources) > 1 else [None]
+    return {source: np.array([source in (None, row.source) for row in rows]) for source in names}
+
+
+def _result(
+    source: str | None,
+    rows: Sequence[StoredAnswer],
+    scores: Scores,
+    baseline: Scores | None,
+    unreadable: NDArray[np.bool_],
+) -> Result:
+    """`unreadable` marks the baseline's answers that could not be read."""
+    spread = float(scores.mean(axis=1).std(ddof=1)) if len(scores) > 1 else None
+    result = Result(source, len(rows), float(scores.mean()), spread)
+    if baseline is None:
+        return result
+    changes = scores.mean(axis=0) - baseline.mean(axis=0)
+    low, high = paired_interval(baseline, scores, clusters_of([row.media for row in rows]))
+    result.difference = float(changes.mean())
+    result.low = low if np.isfinite(low) else None
+    result.high = high if np.isfinite(high) else None
+    result.gained = int((changes > _ROUNDING).sum())
+    result.lost = int((changes < -_ROUNDING).sum())
+    changes_by_seed = scores.mean(axis=0) - baseline
+    result.from_unreadable = float(np.where(unreadable, changes_by_seed, 0).mean())
+    result.from_wrong = float(np.where(unreadable, 0, changes_by_seed).mean())
+    result.unreadable_before = round(float(unreadable.sum(axis=1).mean()))
+    return result
+
+
+def _add_constant(result: Result, rows: Sequence[StoredAnswer], scores: Scores) -> None:
+    constants = [row.constant for row in rows if row.constant]
+    is_scored = np.array([constant.accuracy is not None for constant in constants])
+    if len(constants) < len(rows) or not is_scored.any():
+        return
+    earned = np.array([[constant.accuracy for constant in constants if constant.accuracy is not None]])
+    texts = {constant.answer for constant in constants}
+    clusters = clusters_of([row.media for row in compress(rows, is_scored)])
+    result.constant = float(earned.mean())
+    result.constant_answer = texts.pop() if len(texts) == 1 else None
+    result.beats_constant = paired_interval(earned, scores[:, is_scored], clusters)[0] > 0
 
 
 def _list_changes(

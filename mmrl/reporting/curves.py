@@ -41,7 +41,7 @@ _COMPLETION_PANELS = {
 # The panel of each metric that describes the update. These are logged only for the whole run.
 _UPDATE_PANELS = {"entropy": "Entropy", "kl": "KL", "loss": "Loss", "grad_norm": "Gradient norm"}
 _PANEL_ORDER = (_EVALUATION, _REWARD, _PARTS, _EPISODES, _LENGTH, _FAULTS, *_UPDATE_PANELS.values(), _TIME)
-_NOT_PLOTTED = ("reflection", "accuracy_with_reflection", "accuracy_without_reflection", "share", "bad_rows")
+_NOT_PLOTTED = ("reflection", "accuracy_with_reflection", "accuracy_without_reflection", "share", "bad_rows", "rows")
 
 
 @dataclass

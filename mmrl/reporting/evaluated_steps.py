@@ -16,6 +16,7 @@ from mmrl.config.stages import stage_of_step, stages_of
 from mmrl.config.validation import validate
 from mmrl.core.errors import UserError, located
 from mmrl.data.digests import canonical
+from mmrl.reporting.earlier_rule import by_training_rule
 from mmrl.run.evaluations import StoredAnswer, StoredEvaluation, stored_evaluations
 from mmrl.run.folder import earlier_configs, ranked_steps, read_metrics
 
@@ -34,7 +35,16 @@ class EvaluatedStep:
 
     @cached_property
     def answers(self) -> list[StoredAnswer]:
-        return self.evaluation.answers()
+        return self._migrated[0]
+
+    @property
+    def follows_training_rule(self) -> bool:
+        return self._migrated[1]
+
+    @cached_property
+    def _migrated(self) -> tuple[list[StoredAnswer], bool]:
+        answers = self.evaluation.answers()
+        return answers, all(answer.version > 1 for answer in answers) or by_training_rule(answers, self.settings)
 
     @property
     def has_digests(self) -> bool:

@@ -1,7 +1,5 @@
 """Writes the README of an exported model."""
 
-import re
-from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,16 +8,14 @@ import yaml
 from mmrl.config.algorithm import AlgorithmConfig
 from mmrl.config.schema import Config
 from mmrl.config.stages import stage_of_step, stages_of
-from mmrl.core.console import printable
 from mmrl.models.family import Family
+from mmrl.reporting.card_figures import accuracy_section, escaped
 from mmrl.run.checkpoints import State
 
 MARK = "Exported by mmrl"  # by these words in its README, `mmrl export --force` knows an export
 
 
-def model_card(
-    state: State, config: Config, family: Family, metrics: Sequence[Mapping[str, float]], is_adapter: bool, dtype: str
-) -> str:
+def model_card(state: State, config: Config, family: Family, run: Path, is_adapter: bool, dtype: str) -> str:
     """Returns the card as Markdown. Cards are often published, so it names no path of the machine that trained it."""
     header: dict[str, Any] = {
         "library_name": "peft" if is_adapter else "transformers",
@@ -34,14 +30,14 @@ def model_card(
 
     lines = [
         f"---\n{yaml.safe_dump(header)}---\n",
-        f"# {_escaped(base_name)}, trained on verifiable rewards\n",
+        f"# {escaped(base_name)}, trained on verifiable rewards\n",
         f"{MARK} as {export_kind}. The base model's licence applies.\n",
         f"{precision_advice(dtype, is_adapter, family.is_in_4_bits)}\n",
         "| Setting | Value |\n|---|---|",
     ]
     for name, value in _settings(state, config, family).items():
-        lines.append(f"| {name} | {_escaped(value)} |")
-    lines += _accuracy_table(metrics, state.step)
+        lines.append(f"| {name} | {escaped(value)} |")
+    lines += accuracy_section(run, state.step)
     return "\n".join(lines) + "\n"
 
 
@@ -112,22 +108,3 @@ def _method(algorithm: AlgorithmConfig) -> str:
         if choice != getattr(preset, key):
             replaced.append(f"the {key} {getattr(choice, 'name', choice)}")
     return f"{algorithm.name} with {' and '.join(replaced)}" if replaced else algorithm.name
-
-
-def _accuracy_table(metrics: Sequence[Mapping[str, float]], step: int) -> list[str]:
-    """Returns the lines of a table of held-out accuracy before training and at `step`, if that step was evaluated."""
-    if not metrics or metrics[-1]["step"] != step or "eval/accuracy" not in metrics[-1]:
-        return []
-    before = metrics[0] if metrics[0]["step"] == 0 else {}
-    lines = [f"\n| Held-out data | Before | Step {step} |\n|---|---|---|"]
-    for name, accuracy in metrics[-1].items():
-        if name.startswith("eval/") and name.endswith("/accuracy"):
-            accuracy_before = f"{before[name]:.3f}" if name in before else ""
-            lines.append(f"| {_escaped(name.removeprefix('eval/'))} | {accuracy_before} | {accuracy:.3f} |")
-    return lines
-
-
-def _escaped(text: str) -> str:
-    """Puts the text on one line, and escapes what Markdown would read as markup."""
-    one_line = printable(" ".join(text.split()))
-    return re.sub(r"[\\`*_\[\]<>|&]", lambda match: "\\" + match[0], one_line)

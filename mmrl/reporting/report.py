@@ -13,6 +13,7 @@ from random import Random
 from markupsafe import Markup
 
 from mmrl.core.errors import UserError
+from mmrl.reporting import findings
 from mmrl.reporting.curves import panels
 from mmrl.reporting.held_out import HeldOutRows, gain_over_step_0
 from mmrl.reporting.html import asset, render
@@ -58,6 +59,7 @@ def report_html(folders: Sequence[Path], max_bytes: int = _MAX_BYTES) -> str:
     values = {
         "runs": runs,
         "gains": [(run.name, gain_over_step_0(run)) for run in runs],
+        "findings": findings,
         "sources": sorted({panel.source for panel in run_panels if panel.source}),
         "data": {
             "runs": [{"name": run.name, "stage_ends": run.stage_ends} for run in runs],

@@ -4,7 +4,9 @@ import json
 import textwrap
 from collections.abc import Mapping, Sequence
 
+from mmrl.reporting import findings
 from mmrl.reporting.comparison import ChangedRow, Comparison, Model, Result
+from mmrl.run.evaluations import bad_row_count
 from mmrl.scoring.evaluation_metrics import EvaluationMetrics
 
 _WIDTH = 100
@@ -15,23 +17,26 @@ _LONGEST_COMPLETION = 32
 
 def summary_table(metrics: EvaluationMetrics) -> str:
     """Shows each source's accuracy and its task's standard metrics, and any sign of trouble."""
-    rows = [["source", "rows", "accuracy", "95% interval"]]
+    rows = [["source", "rows", "accuracy", "95% interval", "constant"]]
     others = [[""]]
-    for source, count in metrics.rows.items():
-        prefix = f"eval/{source}/"
-        names = [*metrics.standard[source], *_pass_rates(metrics, prefix)]
+    prefixes = {source: f"eval/{source}/" for source in metrics.standard}
+    for source, prefix in [*prefixes.items(), *([("all", "eval/")] if len(prefixes) > 1 else [])]:
+        names = [*(metrics.standard[source] if prefix != "eval/" else []), *_pass_rates(metrics, prefix)]
         names += [name for name in _TROUBLES if metrics.get(prefix + name)]
-        rows.append([source, f"{count:,}", *_with_interval(metrics, f"{prefix}accuracy")])
+        accuracy = _with_interval(metrics, f"{prefix}accuracy")
+        constant, _ = _with_interval(metrics, f"{prefix}constant_accuracy")
+        rows.append([source, f"{metrics[f'{prefix}rows']:,.0f}", *accuracy, constant])
         others.append([f"{name}={metrics[prefix + name]:.3g}" for name in names])
-    if len(metrics.rows) > 1:
-        rows.append(["all", f"{sum(metrics.rows.values()):,}", *_with_interval(metrics, "eval/accuracy")])
-        others.append([f"{name}={metrics['eval/' + name]:.3g}" for name in _pass_rates(metrics, "eval/")])
     starts = aligned(rows)
     indent = max(map(len, starts)) + 2
     lines = []
     for start, figures in zip(starts, others, strict=True):
         first, *rest = textwrap.wrap("  ".join(figures), max(30, _WIDTH - indent)) or [""]
         lines += [f"{start:<{indent}}{first}".rstrip(), *(" " * indent + line for line in rest)]
+    constants = [f"{text[:_LONGEST_COMPLETION]!r} on {name}" for name, text in metrics.constants.items()]
+    remarks = [f"`constant` is what the best constant answer earns: {', '.join(constants)}." if constants else ""]
+    remarks += [metrics.gain, findings.left_out(metrics.unscored, bad_row_count(metrics))]
+    lines += [line for remark in remarks for line in textwrap.wrap(remark, _WIDTH)]
     return "\n".join([*lines, "--all shows every metric, each with its interval."])
 
 
@@ -57,9 +62,21 @@ def comparison_table(comparison: Comparison) -> str:
         rows = [row[:4] for row in rows]
     lines += ["", *aligned(rows, left=2)]
 
+    lines += _findings(labels, models)
     if len(models) == 2:
         lines += _changed_rows("Gained", models[1].gained) + _changed_rows("Lost", models[1].lost)
     return "\n".join(lines + _remarks(comparison))
+
+
+def _findings(labels: Sequence[str], models: Sequence[Model]) -> list[str]:
+    """The baseline is spoken of only if it stands alone."""
+    lines = []
+    for label, model in list(zip(labels, models, strict=True))[1 if len(models) > 1 else 0 :]:
+        for result in model.results:
+            text = f"{findings.gain(result)} {findings.constant(result)}".strip()
+            if text:
+                lines += textwrap.wrap(f"{label} {result.source or 'all'}: {text}", _WIDTH, subsequent_indent="    ")
+    return ["", *lines] if lines else []
 
 
 def _introduction(label: str, model: Model) -> list[str]:
@@ -100,10 +117,11 @@ def _remarks(comparison: Comparison) -> list[str]:
     elif len(comparison.models) > 1:
         remarks.append("The interval covers the choice of rows, but not the variation between training seeds.")
     for number, model in enumerate(comparison.models, start=1):
-        if model.rows_left_out:
-            remarks.append(
-                f"Rows of ({number}) that not every model has a score for are left out: {model.rows_left_out:,}."
-            )
+        left_out = findings.left_out(model.unscored, model.bad_rows, model.rows_left_out - model.unscored)
+        if left_out:
+            remarks.append(f"({number}) {left_out}")
+    if not comparison.is_clustered:
+        remarks.append("These evaluations do not say which rows share an image; `mmrl eval` makes ones that do.")
     if comparison.paired_by == "id":
         remarks.append("An evaluation is from an earlier release, so rows are paired by their id and label alone.")
     return ["", *remarks] if remarks else []
@@ -115,6 +133,8 @@ def _pass_rates(metrics: Mapping[str, float], prefix: str) -> list[str]:
 
 
 def _with_interval(metrics: Mapping[str, float], name: str) -> list[str]:
+    if name not in metrics:
+        return ["", ""]
     if f"{name}/low" not in metrics:
         return [f"{metrics[name]:.4f}", ""]
     return [f"{metrics[name]:.4f}", f"[{metrics[f'{name}/low']:.4f}, {metrics[f'{name}/high']:.4f}]"]

@@ -15,10 +15,12 @@ from mmrl.core.console import notice
 from mmrl.core.errors import UserError, located
 from mmrl.core.group import Completion, Group
 from mmrl.data.digests import row_digest
-from mmrl.data.files import read_rows
+from mmrl.data.files import parse_json, read_rows, read_text
+from mmrl.data.holdout import media_keys
 from mmrl.run.folder import append_lines, config_yaml, finite, group_record, new_numbered_folder
 from mmrl.run.logs import damaged
 
+_FORMAT = 2
 _FOLDER = "evaluations"
 _DURING_TRAINING = "evaluations/during-training"
 _PREDICTIONS = "predictions.jsonl"
@@ -46,14 +48,24 @@ class StoredCompletion(BaseModel, allow_inf_nan=False):
         return Completion(self.turns[-1].content, **self.model_dump(exclude={"turns"}))
 
 
+class StoredConstant(BaseModel):
+    """The source's best constant answer, and what it earns on this row."""
+
+    answer: str
+    accuracy: float | None
+
+
 class StoredAnswer(BaseModel):
     """One line of `predictions.jsonl`."""
 
+    version: int = 1
     id: str
     source: str
     task: str
     answer: Any = None  # the row's label
     digest: str = ""  # of the row's content. The first release stored none.
+    media: list[str] = []  # hashes that tell which rows share an image. Format 1 has neither these nor a constant.
+    constant: StoredConstant | None = None
     completions: list[StoredCompletion] = Field(min_length=1)
 
 
@@ -72,18 +84,28 @@ class StoredEvaluation:
             return None
         return cls(folder, runs[0], int(name[1]))
 
+    def bad_rows(self) -> int:
+        """Returns how many rows could not be asked."""
+        file = self.folder / "metrics.json"
+        metrics = parse_json(read_text(file), str(file)) if file.is_file() else {}
+        return bad_row_count(metrics)
+
     def answers(self) -> list[StoredAnswer]:
         answers = []
         for row in read_rows(self.folder / _PREDICTIONS):
             with located(row.place):
                 record = dict(row)
-                if record.get("version", 1) != 1:
+                if record.get("version", 1) not in range(1, _FORMAT + 1):
                     raise UserError(f"this has format version {record['version']!r}; upgrade mmrl to open it")
             try:
                 answers.append(StoredAnswer.model_validate(record))
             except ValidationError:
                 raise damaged(row.place) from None
         return answers
+
+
+def bad_row_count(metrics: Mapping[str, float]) -> int:
+    return int(sum(count for name, count in metrics.items() if name.endswith("/bad_rows")))
 
 
 def stored_evaluations(run: Path, only_during_training: bool = False) -> list[StoredEvaluation]:
@@ -142,7 +164,12 @@ def _write(folder: Path, metrics: Mapping[str, float], files: Mapping[str, Seque
 
 
 def _answer_record(group: Group) -> dict[str, Any]:
-    return group_record(group) | {"digest": row_digest(group.sample)}
+    record = group_record(group) | {"version": _FORMAT, "digest": row_digest(group.sample)}
+    record["media"] = media_keys(group.sample)
+    if group.constant:
+        accuracy = None if group.constant.unscored else group.constant.accuracy
+        record["constant"] = {"answer": group.constant.text[:200], "accuracy": accuracy}
+    return record
 
 
 def _order(evaluation: StoredEvaluation) -> tuple[int, int]:

@@ -2,13 +2,14 @@
 
 import copy
 from collections import deque
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 from mmrl.algorithms.methods import methods_of
 from mmrl.config.schema import Config
 from mmrl.config.stages import Stage, stage_of_step, stages_of
 from mmrl.core.console import notice
 from mmrl.core.errors import UserError
+from mmrl.core.group import Group
 from mmrl.data.bad_rows import BadRows
 from mmrl.data.routing import Router
 from mmrl.data.source import open_sources
@@ -23,6 +24,8 @@ from mmrl.rollout.supervised import SupervisedCollector
 from mmrl.run.checkpoints import Checkpoint
 from mmrl.run.health import Health
 from mmrl.run.row_changes import check_rows, trained_rows_among
+from mmrl.scoring.constants import ConstantAnswers
+from mmrl.scoring.evaluation_metrics import evaluation_metrics
 
 
 class StageRun:
@@ -37,6 +40,7 @@ class StageRun:
         self.router = router.with_options(stage.config.tasks)
         self.sources, self.eval_sources = open_sources(stage.config, self.router, splits=splits)
         self._check_rows()
+        self._constants = ConstantAnswers(router.tasks)
         self.records = [SourceRecord.of(source) for source in self.sources]
 
     def with_settings(self, stage: Stage) -> "StageRun":
@@ -52,6 +56,11 @@ class StageRun:
             run.bad_rows.earlier[new] = self.bad_rows.met(old)
         run._check_rows()
         return run
+
+    def measure(self, groups: Sequence[Group]) -> dict[str, float]:
+        """Returns an evaluation's metrics."""
+        self._constants.fill_in(groups)
+        return dict(evaluation_metrics(groups, self.router.tasks))
 
     def _check_rows(self) -> None:
         self.bad_rows.look_over([*self.sources, *self.eval_sources])

@@ -4,10 +4,13 @@ import math
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 
-from mmrl.core.group import Group, is_right
+from mmrl.core.group import Group, is_right, scored_part
 from mmrl.core.task import Task
+from mmrl.data.holdout import clusters_of, media_keys
 from mmrl.scoring.intervals import Interval, jackknife_intervals, mean_interval
-from mmrl.scoring.metrics import EPISODE_COUNTS, Columns, by_task, prefixed, source_columns, split
+from mmrl.scoring.metrics import EPISODE_COUNTS, Columns, by_task, prefixed, scored_columns, source_columns, split
+
+_MediaKeys = Mapping[int, list[str]]  # by the `id` of a group
 
 
 class EvaluationMetrics(dict[str, float]):
@@ -15,14 +18,16 @@ class EvaluationMetrics(dict[str, float]):
 
     def __init__(self) -> None:
         super().__init__()
-        self.rows: dict[str, int] = {}  # by source
+        self.constants: dict[str, str] = {}  # each source's best constant answer
+        self.unscored = 0  # rows
+        self.gain = ""  # over the model before training, in words
         self.standard: dict[str, list[str]] = {}  # for each source, the names that its tasks' `metrics` gave
 
 
 def evaluation_metrics(
     groups: Sequence[Group], tasks: Mapping[str, Task], task_intervals: bool = False
 ) -> EvaluationMetrics:
-    """Returns the overall accuracy, and each source's means and task metrics.
+    """Returns the overall accuracy, and each source's means and task metrics, all over the scored rows.
 
     Every mean has an interval. With `task_intervals`, so do the results of `Task.metrics`, such as AP. That takes
     twenty times as long as computing them once.
@@ -30,37 +35,63 @@ def evaluation_metrics(
     metrics = EvaluationMetrics()
     if not groups:
         return metrics
-    accuracies = [completion.accuracy for group in groups for completion in group.completions]
-    metrics |= _means_with_intervals({"eval/accuracy": accuracies})
+    keys = {id(group): media_keys(group.sample) for group in groups}
+    scored = _scored(groups)
+    metrics.unscored = len(groups) - len(scored)
+    accuracies = {id(completion): completion.accuracy for group in scored for completion in group.completions}
+    metrics |= prefixed("eval", _means_with_intervals({"accuracy": accuracies}, groups, keys) | _counts(groups, keys))
     for source, source_groups in split(groups, lambda group: group.sample.source).items():
-        source_metrics, standard = _source_metrics(source_groups, tasks, task_intervals)
-        metrics |= prefixed(f"eval/{source}", source_metrics)
-        metrics.rows[source] = len(source_groups)
+        source_metrics, standard = _source_metrics(source_groups, keys, tasks, task_intervals)
+        metrics |= prefixed(f"eval/{source}", source_metrics | _counts(source_groups, keys))
         metrics.standard[source] = standard
+        if source_groups[0].constant:
+            metrics.constants[source] = source_groups[0].constant.text
     return metrics
 
 
 def pass_at_k_metrics(groups: Sequence[Group], ks: Sequence[int]) -> dict[str, float]:
-    """Returns pass@k for each source, and then for all sources together."""
+    """Returns pass@k for each source, and then for all sources together, over the rows with k scored completions."""
+    keys = {id(group): media_keys(group.sample) for group in groups}
     groups_by_prefix = split(groups, lambda group: f"eval/{group.sample.source}")
     groups_by_prefix["eval"] = list(groups)
-    columns: Columns = {}
-    for prefix, prefix_groups in groups_by_prefix.items():
-        for k in ks:
-            columns[f"{prefix}/pass@{k}"] = [_pass_at(k, group) for group in prefix_groups]
-    return _means_with_intervals(columns)
+    metrics: dict[str, float] = {}
+    for prefix, own in groups_by_prefix.items():
+        columns = {
+            f"pass@{k}": {
+                id(group.completions[0]): _pass_at(k, group) for group in _scored(own) if len(group.completions) >= k
+            }
+            for k in ks
+        }
+        metrics |= prefixed(prefix, _means_with_intervals(columns, own, keys))
+    return metrics
+
+
+def _scored(groups: Sequence[Group]) -> list[Group]:
+    return [group for group in map(scored_part, groups) if group.completions]
+
+
+def _counts(groups: Sequence[Group], keys: _MediaKeys) -> dict[str, float]:
+    """Returns the number of scored rows, and what the constant answer earns on them if it was tried on all."""
+    scored = _scored(groups)
+    constants = {id(group.completions[0]): group.constant for group in scored if group.constant}
+    earned = {key: constant.accuracy for key, constant in constants.items() if not constant.unscored}
+    columns = {"constant_accuracy": earned} if len(constants) == len(scored) else {}
+    return _with_interval("rows", len(scored), (len(scored), len(scored))) | _means_with_intervals(
+        columns, groups, keys
+    )
 
 
 def _source_metrics(
-    groups: Sequence[Group], tasks: Mapping[str, Task], task_intervals: bool
+    groups: Sequence[Group], keys: _MediaKeys, tasks: Mapping[str, Task], task_intervals: bool
 ) -> tuple[dict[str, float], list[str]]:
     """Returns one source's means and the results of its tasks' `metrics`, and then the names of those results."""
     standard = []
-    metrics = _means_with_intervals(source_columns(groups))
+    metrics = _means_with_intervals(scored_columns(groups, source_columns), groups, keys)
     for prefix, task_groups in by_task(groups).items():
         task = tasks[task_groups[0].sample.task]
+        task_groups = [group for group in task_groups if scored_part(group).completions]
         task_values = {}
-        for name, value in task.metrics(task_groups).items():
+        for name, value in task.metrics(task_groups).items() if task_groups else ():
             standard.append(prefix + name)
             repeats_a_mean = math.isclose(value, metrics.get(prefix + name, math.nan))
             if not repeats_a_mean:
@@ -68,7 +99,8 @@ def _source_metrics(
 
         intervals: dict[str, Interval] = {}
         if task_intervals and task_values:
-            intervals = jackknife_intervals(task_groups, task.metrics, task_values)
+            clusters = clusters_of([keys[id(group)] for group in task_groups])
+            intervals = jackknife_intervals(task_groups, task.metrics, task_values, clusters)
         for name, value in task_values.items():
             # The task's value replaces a mean of the same name, so that mean's interval no longer applies.
             metrics.pop(f"{prefix}{name}/low", None)
@@ -83,12 +115,16 @@ def _pass_at(k: int, group: Group) -> float:
     return 1 - math.comb(len(wrong), k) / math.comb(len(group.completions), k)
 
 
-def _means_with_intervals(columns: Columns) -> dict[str, float]:
+def _means_with_intervals(columns: Columns, groups: Sequence[Group], keys: _MediaKeys) -> dict[str, float]:
+    numbered = zip(groups, clusters_of([keys[id(group)] for group in groups]), strict=True)
+    clusters = {id(completion): number for group, number in numbered for completion in group.completions}
     metrics: dict[str, float] = {}
-    for name, values in columns.items():
-        mean = fmean(values)
-        interval = mean_interval(values, is_share=not name.startswith("length") and name not in EPISODE_COUNTS)
-        metrics |= _with_interval(name, mean, interval)
+    for name, column in columns.items():
+        values = list(column.values())
+        if values:
+            is_share = not name.startswith("length") and name not in EPISODE_COUNTS
+            interval = mean_interval(values, is_share, [clusters[key] for key in column])
+            metrics |= _with_interval(name, fmean(values), interval)
     return metrics
 
 

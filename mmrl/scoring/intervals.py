@@ -1,50 +1,92 @@
-"""Computes 95% confidence intervals, treating the evaluated rows as a random sample."""
+"""Computes 95% confidence intervals. Rows that share media form a cluster, and the clusters are the random sample."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from random import Random
-from statistics import fmean, pvariance, stdev
+from statistics import fmean, pvariance
 from typing import TypeVar
 
+import numpy as np
+from numpy.typing import ArrayLike
 from scipy.special import stdtrit
 
 Interval = tuple[float, float]
+Clusters = Sequence[int] | None  # a number for each row; None makes each row its own
 _Row = TypeVar("_Row")
 _Z = 1.959964  # the normal distribution's 97.5% quantile
 _JACKKNIFE_FOLDS = 20
 
 
-def mean_interval(values: Sequence[float], is_share: bool = True) -> Interval:
+@dataclass(frozen=True)
+class Uncertainty:
+    """Of a mean over clustered rows. With one row to a cluster, these are the usual s^2 / n and n."""
+
+    variance: float  # by the jackknife that leaves out one cluster at a time; infinite if there is only one
+    clusters: float  # Kish's effective number, which is lower where a few clusters hold most rows
+
+    @classmethod
+    def of(cls, values: ArrayLike, clusters: Clusters) -> "Uncertainty":
+        numbers = np.asarray(values, dtype=np.float64)
+        _, places, sizes = np.unique(
+            range(len(numbers)) if clusters is None else clusters, return_inverse=True, return_counts=True
+        )
+        if len(sizes) < 2:
+            return cls(math.inf, 1.0)
+        shifts = np.bincount(places, numbers - numbers.mean()) / (len(numbers) - sizes)
+        return cls(
+            float((shifts**2).sum()) * (len(sizes) - 1) / len(sizes), len(numbers) ** 2 / float((sizes**2).sum())
+        )
+
+    @property
+    def quantile(self) -> float:
+        return _student_quantile(max(2.0, self.clusters))
+
+
+def mean_interval(values: Sequence[float], is_share: bool = True, clusters: Clusters = None) -> Interval:
     """Returns the interval of the values' mean: Wilson's if all are 0 or 1, and otherwise Student's.
 
     `is_share` says that the mean cannot be above 1. It is ignored if a value lies outside 0 to 1.
     """
     mean = fmean(values)
-    count = len(values)
+    uncertainty = Uncertainty.of(values, clusters)
     is_share = is_share and 0 <= min(values) <= max(values) <= 1
-    if is_share and (count == 1 or set(values) <= {0, 1}):
-        return _wilson_interval(mean, count)
+    if is_share and (math.isinf(uncertainty.variance) or set(values) <= {0, 1}):
+        return _wilson_interval(mean, _independent_rows(mean, len(values), uncertainty))
 
-    margin = math.inf
-    if count > 1:
-        margin = _student_quantile(count) * stdev(float(value) for value in values) / math.sqrt(count)
+    margin = uncertainty.quantile * math.sqrt(uncertainty.variance)
     floor = 0.0 if min(values) >= 0 else -math.inf
     ceiling = 1.0 if is_share else math.inf
     return max(mean - margin, floor), min(mean + margin, ceiling)
 
 
+def _independent_rows(share: float, count: int, uncertainty: Uncertainty) -> float:
+    """Returns how many independent rows would say as much about a share (Korn and Graubard, 1998)."""
+    if uncertainty.clusters in (1, count) or share in (0, 1):
+        return uncertainty.clusters
+    independent_variance = share * (1 - share) / (count - 1)
+    design_effect = max(1.0, uncertainty.variance / independent_variance)
+    return count / design_effect * (_student_quantile(count) / uncertainty.quantile) ** 2
+
+
 def jackknife_intervals(
-    rows: Sequence[_Row], measure: Callable[[list[_Row]], Mapping[str, float]], values: Mapping[str, float]
+    rows: Sequence[_Row],
+    measure: Callable[[list[_Row]], Mapping[str, float]],
+    values: Mapping[str, float],
+    clusters: Clusters = None,
 ) -> dict[str, Interval]:
     """Returns intervals for metrics that are not means, such as AP. `values` are those metrics on all rows.
 
     It calls `measure` once for each fold that it leaves out. A bootstrap would need hundreds of calls.
     """
-    shuffled = Random(0).sample(list(rows), len(rows))
-    folds = min(_JACKKNIFE_FOLDS, len(rows))
+    numbers = range(len(rows)) if clusters is None else clusters
+    distinct = sorted(set(numbers))
+    folds = min(_JACKKNIFE_FOLDS, len(distinct))
+    fold_of = {number: place % folds for place, number in enumerate(Random(0).sample(distinct, len(distinct)))}
+    of_folds = Uncertainty.of([0.0] * len(rows), [fold_of[number] for number in numbers])
     fold_results = []
     for fold in range(folds):
-        kept = [row for index, row in enumerate(shuffled) if index % folds != fold]
+        kept = [row for row, number in zip(rows, numbers, strict=True) if fold_of[number] != fold]
         if kept:
             fold_results.append(measure(kept))
 
@@ -54,13 +96,13 @@ def jackknife_intervals(
         count = len(estimates)
         margin = math.inf
         if count > 1 and all(math.isfinite(estimate) for estimate in estimates):
-            margin = _student_quantile(count) * math.sqrt((count - 1) * pvariance(estimates))
+            margin = max(_student_quantile(count), of_folds.quantile) * math.sqrt((count - 1) * pvariance(estimates))
         floor = 0.0 if min([value, *estimates]) >= 0 else -math.inf
         intervals[name] = (max(value - margin, floor), value + margin)
     return intervals
 
 
-def _wilson_interval(mean: float, count: int) -> Interval:
+def _wilson_interval(mean: float, count: float) -> Interval:
     """Returns Wilson's score interval, which keeps a width even when every value is 0 or every value is 1."""
     denominator = 1 + _Z**2 / count
     centre = (mean + _Z**2 / (2 * count)) / denominator
@@ -71,6 +113,6 @@ def _wilson_interval(mean: float, count: int) -> Interval:
     return max(0.0, low), min(1.0, high)
 
 
-def _student_quantile(count: int) -> float:
+def _student_quantile(count: float) -> float:
     """Returns the 97.5% quantile of Student's t distribution for a sample of this size."""
     return float(stdtrit(count - 1, 0.975))

@@ -10,8 +10,8 @@ from mmrl.core.group import Completion, Group, is_flat, is_right, scored_part
 from mmrl.core.tool import tool_uses
 from mmrl.core.turns import calls, has_working_call
 
-# For each metric's name, the values that it is the mean of.
-Columns = dict[str, list[float]]
+# For each metric's name, the values that it is the mean of, by the `id` of their completion.
+Columns = dict[str, dict[int, float]]
 # V-Triune's list of reflection words. They are matched as whole words, so that "Yeti" does not count as "yet".
 _REFLECTION = re.compile(
     r"\b(?:re-?(?:check|evaluate|evaluation|examine|think)|(?:check|think|try) again|verify|wait|yet)\b", re.IGNORECASE
@@ -44,30 +44,38 @@ def _training_means(
     groups: Sequence[Group], columns_of: Callable[[Sequence[Group]], Columns], has_sampled: bool
 ) -> dict[str, float]:
     """Unscored is not wrong, so the means of the scores leave such completions out, unless there are no others."""
-    scored_groups = [scored_part(group) for group in groups]
-    metrics = _means(columns_of(groups))
-    if 0 < metrics["unscored"] < 1:
-        of_scored = _means(columns_of([group for group in scored_groups if group.completions]))
-        metrics |= {name: value for name, value in of_scored.items() if name not in _OF_ALL_COMPLETIONS}
+    metrics = _means(columns_of(groups) | scored_columns(groups, columns_of))
     if has_sampled:
-        metrics["flat_groups"] = _flat_share(scored_groups)
+        metrics["flat_groups"] = _flat_share([scored_part(group) for group in groups])
     return metrics
+
+
+def scored_columns(groups: Sequence[Group], columns_of: Callable[[Sequence[Group]], Columns]) -> Columns:
+    """Returns the columns without the scores of unscored completions. Their length and the like still count."""
+    unscored = {id(completion) for completion in _completions(groups) if completion.unscored}
+    columns = {}
+    for name, values in columns_of(groups).items():
+        if name not in _OF_ALL_COMPLETIONS:
+            values = {key: value for key, value in values.items() if key not in unscored}
+        if values:
+            columns[name] = values
+    return columns
 
 
 def source_columns(groups: Sequence[Group]) -> Columns:
     """Returns the values behind each of one source's means. A mean over no completions has no column."""
-    columns: Columns = defaultdict(list)
+    columns: Columns = defaultdict(dict)
     for prefix, task_groups in by_task(groups).items():
         for name, values in _part_columns(_completions(task_groups)).items():
             columns[prefix + name] = values
     for group in groups:
         for completion in group.completions:
             reflects = bool(_REFLECTION.search(completion.text))
-            columns["reflection"].append(reflects)
+            columns["reflection"][id(completion)] = reflects
             accuracy_name = "accuracy_with_reflection" if reflects else "accuracy_without_reflection"
-            columns[accuracy_name].append(completion.accuracy)
+            columns[accuracy_name][id(completion)] = completion.accuracy
             length_name = "length_right" if is_right(completion, group) else "length_wrong"
-            columns[length_name].append(completion.length)
+            columns[length_name][id(completion)] = completion.length
     return dict(columns) | _common_columns(groups)
 
 
@@ -96,14 +104,14 @@ def _part_columns(completions: Sequence[Completion]) -> Columns:
     columns: Columns = {}
     for completion in completions:
         for name in completion.parts:
-            columns.setdefault(name, [])
+            columns.setdefault(name, {})
     for name, values in columns.items():
         for completion in completions:
             # A completion that was never verified counts as 0. One that was verified without this part does not count.
             if name in completion.parts:
-                values.append(completion.parts[name])
+                values[id(completion)] = completion.parts[name]
             elif completion.answer is None or completion.error:
-                values.append(0.0)
+                values[id(completion)] = 0.0
     return columns
 
 
@@ -111,31 +119,33 @@ def _common_columns(groups: Sequence[Group]) -> Columns:
     """Returns the columns that every task has."""
     completions = _completions(groups)
     return _episode_columns(groups) | {
-        "reward": [completion.reward for completion in completions],
-        "accuracy": [completion.accuracy for completion in completions],
-        "format": [completion.format for completion in completions],
-        "length": [completion.length for completion in completions],
-        "truncated": [completion.truncated for completion in completions],
-        "parse_failures": [not completion.parsed and not completion.unscored for completion in completions],
-        "verifier_errors": [bool(completion.error) for completion in completions],
-        "unscored": [completion.unscored for completion in completions],
+        "reward": {id(completion): completion.reward for completion in completions},
+        "accuracy": {id(completion): completion.accuracy for completion in completions},
+        "format": {id(completion): completion.format for completion in completions},
+        "length": {id(completion): completion.length for completion in completions},
+        "truncated": {id(completion): completion.truncated for completion in completions},
+        "parse_failures": {
+            id(completion): not completion.parsed and not completion.unscored for completion in completions
+        },
+        "verifier_errors": {id(completion): bool(completion.error) for completion in completions},
+        "unscored": {id(completion): completion.unscored for completion in completions},
     }
 
 
 def _episode_columns(groups: Sequence[Group]) -> Columns:
     """Returns the columns that only episodes have. The counts are for each episode."""
-    columns: Columns = defaultdict(list)
+    columns: Columns = defaultdict(dict)
     for group in groups:
         for completion in group.completions:
             if not completion.turns:
                 continue
-            columns["turns"].append(sum(turn.role == "assistant" for turn in completion.turns))
-            columns["unfinished"].append(completion.limit is not None)
+            columns["turns"][id(completion)] = sum(turn.role == "assistant" for turn in completion.turns)
+            columns["unfinished"][id(completion)] = completion.limit is not None
             if tool_uses(group.context.options):
-                columns["calls"].append(len(calls(completion.turns)))
-                columns["failed_calls"].append(sum(turn.failed for turn in calls(completion.turns)))
+                columns["calls"][id(completion)] = len(calls(completion.turns))
+                columns["failed_calls"][id(completion)] = sum(turn.failed for turn in calls(completion.turns))
                 name = "accuracy_with_call" if has_working_call(completion.turns) else "accuracy_without_call"
-                columns[name].append(completion.accuracy)
+                columns[name][id(completion)] = completion.accuracy
     return dict(columns)
 
 
@@ -153,4 +163,4 @@ def _flat_share(groups: Sequence[Group]) -> float:
 
 
 def _means(columns: Columns) -> dict[str, float]:
-    return {name: fmean(values) for name, values in columns.items()}
+    return {name: fmean(values.values()) for name, values in columns.items()}

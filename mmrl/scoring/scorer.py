@@ -69,8 +69,11 @@ class Scorer:
         stop_on_errors: bool = True,
         worker: Worker | None = None,
         session: Session | None = None,
+        is_quiet: bool = False,
     ) -> None:
+        """`is_quiet` is for trial answers, whose failures say nothing about the run."""
         self._tasks = tasks
+        self._is_quiet = is_quiet
         self.session = session or Session()
         self.caller = Caller(self.session, worker or Worker())
         self._failures = FailureWatch(stop_on_errors, self._fails_on_target)
@@ -94,7 +97,7 @@ class Scorer:
             for completion in group.completions:
                 started = self._started.pop(id(completion), None)
                 jobs.append(started or self._job(group, completion, opened, with_rewards))
-        if self._finish(jobs):
+        if self._finish(jobs) and not self._is_quiet:
             for group in groups:
                 self._failures.watch(group)
 

@@ -49,6 +49,7 @@ _PLAIN_FORMULA = re.compile(
 )
 _LONGEST_GUESSED = 400
 _LARGEST_ROUNDING = Fraction(5, 100)  # of a whole number
+_CHARTQA_TOLERANCE = Fraction(5, 100)
 _is_maths_loaded = False
 
 
@@ -64,13 +65,14 @@ class _Verdict(NamedTuple):
 
     accuracy: float
     is_exact: bool  # whether it is right without any tolerance or partial credit
+    is_relaxed: bool  # whether it is right by ChartQA's rule, under which a number may be 5% off
 
 
 class Vqa(Task):
     """Asks for a short answer. The label is text, a number, a choice's letter, or a list of accepted answers."""
 
     class Options(Task.Options):
-        tolerance: NonNegativeFloat = 0.05  # of a number, relative. Unless it is set, only evaluation uses it.
+        tolerance: NonNegativeFloat = 0.05  # of a number, relative. Unless it is set, a number must round to the label.
         decimals: NonNegativeInt | None = None  # compares numbers rounded to so many decimals, in place of that
         reveal_kind: bool | None = None  # whether the instruction tells the model the kind guessed from the label
         math_timeout: PositiveFloat = 5.0
@@ -163,7 +165,7 @@ class Vqa(Task):
         for text in _possible_labels(answer, kind, sample):
             label = _Label(text, kind or _guess_kind(text))
             # Maths is not compared, since there is no deadline here.
-            verdict = _Verdict(1.0, True) if label.kind == "math" else _compare(answer, label, sample, context)
+            verdict = _Verdict(1.0, True, True) if label.kind == "math" else _compare(answer, label, sample, context)
             if verdict and verdict.accuracy == 1:
                 return text
         raise ValueError(f"the answer cannot be read as a {kind or 'short answer'}")
@@ -181,11 +183,12 @@ class Vqa(Task):
         accuracy = max((verdict.accuracy for verdict in readable), default=0.0)
         exact = float(any(verdict.is_exact for verdict in readable))
         anls = accuracy if labels[0].kind == "choice" else max(_anls(answer, label.text) for label in labels)
-        return Score(accuracy, {"anls": anls, "exact": exact}, parsed=bool(readable))
+        relaxed = float(any(verdict.is_relaxed for verdict in readable))
+        return Score(accuracy, {"anls": anls, "exact": exact, "relaxed_accuracy": relaxed}, parsed=bool(readable))
 
     def metrics(self, groups: list[Group]) -> dict[str, float]:
         ruled = [group for group in groups if group.context.options.kind != "judge"]
-        return mean_parts(ruled, "anls", "exact") if ruled else {}
+        return mean_parts(ruled, "anls", "exact", "relaxed_accuracy") if ruled else {}
 
 
 def _labels(sample: Sample, options: Any) -> list[_Label]:
@@ -291,7 +294,7 @@ def _compare(answer: str, label: _Label, sample: Sample, context: Context) -> _V
         return _compare_numbers(answer, label, context)
     if label.kind == "free_form":
         similarity = rouge(answer, label.text)
-        return _Verdict(similarity, similarity == 1)
+        return _Verdict(similarity, similarity == 1, similarity == 1)
     if label.kind == "math":
         is_right = maths_equal(answer, label.text)
     elif label.kind in ("choice", "yes_no"):
@@ -300,7 +303,7 @@ def _compare(answer: str, label: _Label, sample: Sample, context: Context) -> _V
         is_right = None if value is None else value == read(label.text)
     else:
         is_right = text_equal(answer, label.text, as_names=label.kind == "class")
-    return None if is_right is None else _Verdict(float(is_right), is_right)
+    return None if is_right is None else _Verdict(float(is_right), is_right, is_right)
 
 
 def _compare_numbers(answer: str, label: _Label, context: Context) -> _Verdict | None:
@@ -310,22 +313,21 @@ def _compare_numbers(answer: str, label: _Label, context: Context) -> _Verdict |
         return None
     values = number.values_in_unit_of(true)
     if not values:
-        return _Verdict(0.0, is_exact=False)
+        return _Verdict(0.0, is_exact=False, is_relaxed=False)
     options = context.options
     value = min(values, key=lambda value: abs(value - true.value))
     error = abs(value - true.value)
     is_exact = _rounds_to(value, true)
-    if label.kind == "regression":
-        closeness = 1 - float(error / abs(true.value)) if true.value else float(error == 0)
-        return _Verdict(max(0.0, closeness), is_exact)
-    if options.decimals is not None:
-        return _Verdict(float(round(value, options.decimals) == round(true.value, options.decimals)), is_exact)
-    is_close = error <= abs(true.value) * Fraction(str(options.tolerance))
-    if "tolerance" not in options.model_fields_set:
-        return _Verdict(float(is_exact if context.training else is_close), is_exact)
-    # Within 5% of 2019 lies a whole century. The standard metric allows that, but a reward must not.
+    # Within 5% of 2019 lies a whole century.
     is_year = 1900 <= true.value < 2100 and true.value.denominator == 1 and "," not in label.text
-    return _Verdict(float(error == 0 if is_year and context.training else is_close), is_exact)
+    accuracy = float(is_exact)
+    if label.kind == "regression":
+        accuracy = max(0.0, 1 - float(error / abs(true.value))) if true.value else float(error == 0)
+    elif options.decimals is not None:
+        accuracy = float(round(value, options.decimals) == round(true.value, options.decimals))
+    elif "tolerance" in options.model_fields_set:
+        accuracy = float(error <= (0 if is_year else abs(true.value) * Fraction(str(options.tolerance))))
+    return _Verdict(accuracy, is_exact, is_relaxed=error <= abs(true.value) * _CHARTQA_TOLERANCE)
 
 
 def _rounds_to(value: Fraction, label: Quantity) -> bool:

@@ -100,10 +100,10 @@ def test_a_papers_config_trains(paper, server):
     assert trainer.metrics[0]["grad_norm"] > 0
 
 
-def test_an_evaluation_counts_a_failure_as_wrong_and_says_how_often():
+def test_an_evaluation_leaves_a_failure_out_and_says_how_often():
     replace_colour(verify=lambda self, answer, sample, context: None if sample.answer == "red" else 1.0)
     metrics = Trainer(make_config("data.eval=[{recipe: {name: colours, count: 4, seed: 1}}]")).evaluate()
-    assert (metrics["eval/colours/accuracy"], metrics["eval/colours/unscored"]) == (0.5, 0.5)
+    assert (metrics["eval/colours/accuracy"], metrics["eval/colours/unscored"]) == (1, 0.5)
 
 
 def test_scoring_starts_while_the_rollout_still_runs(monkeypatch):

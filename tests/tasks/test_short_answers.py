@@ -345,8 +345,8 @@ def test_the_kind_that_a_label_is_taken_for(kind, labels):
     assert guessed == dict.fromkeys(labels, kind)
 
 
-def test_evaluation_keeps_the_relaxed_accuracy_and_adds_the_exact_one():
+def test_evaluation_follows_trainings_rule_and_has_chartqas_as_a_part():
     vqa = TASKS.get("vqa")()
     context = Context(vqa.Options(), training=False)
     scores = [vqa.verify(answer, Sample(answer="101"), context) for answer in ("101", "105", "107")]
-    assert [(found.accuracy, found.parts["exact"]) for found in scores] == [(1, 1), (1, 0), (0, 0)]
+    assert [(found.accuracy, found.parts["relaxed_accuracy"]) for found in scores] == [(1, 1), (0, 1), (0, 0)]

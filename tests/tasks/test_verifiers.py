@@ -272,7 +272,8 @@ def test_evaluation_uses_the_original_label_and_the_standard_match():
     ]
     assert found == pytest.approx([1, 121 / 144])
     vqa = TASKS.get("vqa")()
-    assert vqa.verify("2018", Sample(answer="2019"), Context(vqa.Options(), training=False)).accuracy == 1
+    score = vqa.verify("2018", Sample(answer="2019"), Context(vqa.Options(tolerance=0.05), training=False))
+    assert (score.accuracy, score.parts["relaxed_accuracy"]) == (0, 1)
 
 
 def test_each_image_has_its_own_frame():
