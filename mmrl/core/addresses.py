@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-CONFIG_ONLY = ("url", "api_key_env", "encoder")
+CONFIG_ONLY = ("url", "api_key_env", "encoder", "extra_body")
 _INHERITED = (*CONFIG_ONLY, "model", "concurrency")
 
 

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from urllib.parse import urlsplit
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
 from mmrl.core.errors import UserError
 from mmrl.core.group import Completion, Context
@@ -20,14 +20,12 @@ from mmrl.core.section import Section
 from mmrl.data.images import load_image
 from mmrl.scoring.judge_client import Address, JudgeClient, Request
 from mmrl.scoring.judge_prompts import PLACEHOLDER, PROMPTS, SYSTEM, VERDICT_INSTRUCTION, filled, quoted
+from mmrl.scoring.verdicts import read_score
 from mmrl_rewards import format_choices
-from mmrl_rewards.completion import outside_reasoning, split_reasoning
+from mmrl_rewards.completion import split_reasoning
 
 _LONGEST_SIDE = 1024  # of a picture that is sent
 _VIDEO_STILLS = 8
-_NUMBER = r"([01](?:\.\d{1,9})?|\.\d{1,9})"
-_VERDICT = re.compile(rf"""[{{*"\s]*+(?:(?:final )?score[*"]*+ ?[:=][*\s]*+)?{_NUMBER}[*.}}\s]*+""", re.IGNORECASE)
-_ANY_SCORE = re.compile(r"""\bscore[*"]*+ ?[:=][*\s]*+(-?\d*+(?:\.\d++|(?<=\d)))""", re.IGNORECASE)
 _Verdict = TypeVar("_Verdict")
 # A group's calls share one encoding of its media, by the sample's id. The sample is kept so that its id is not reused.
 _encodings: WeakValueDictionary[int, asyncio.Task[list[dict[str, Any]]]] = WeakValueDictionary()
@@ -46,6 +44,10 @@ class Judge(Section):
     retries: NonNegativeInt = Field(default=3, le=10)
     timeout: PositiveFloat = 60.0  # seconds for one request
     max_tokens: PositiveInt = 512
+    max_completion_tokens: PositiveInt | None = None  # is sent in place of `max_tokens`
+    # At 0, equal completions get equal scores, and the judge adds no noise to the advantages. None sends none.
+    temperature: NonNegativeFloat | None = 0.0
+    extra_body: dict[str, Any] = Field(default_factory=dict)  # further fields of each request
 
     _advice = dict.fromkeys(["api_key", "key"], "put the key in an environment variable, and name it in 'api_key_env'")
 
@@ -81,10 +83,12 @@ class Judge(Section):
 
     async def _ask(self, content: Any, read: Callable[[str], _Verdict | None]) -> _Verdict | None:
         messages = [{"role": "system", "content": SYSTEM}, {"role": "user", "content": content}]
-        # At temperature 0, equal completions get equal scores, and the judge adds no noise to the advantages.
-        body = {"model": self.model, "messages": messages, "temperature": 0, "max_tokens": self.max_tokens}
+        limit = "max_completion_tokens" if self.max_completion_tokens else "max_tokens"
+        body = {"model": self.model, "messages": messages, limit: getattr(self, limit), "extra_body": self.extra_body}
+        if self.temperature is not None:
+            body["temperature"] = self.temperature
         client = await JudgeClient.of(Address(self.url, self.api_key_env, self.concurrency))
-        return await client.ask(Request(body, self.retries, self.timeout), read)
+        return await client.ask(Request(body, self.retries, self.timeout, frozenset(self.model_fields_set)), read)
 
     @field_validator("url")
     @classmethod
@@ -124,22 +128,6 @@ class Judge(Section):
 async def judge(completion: Completion, sample: Sample, context: Context, settings: Judge) -> float | None:
     """Gives the score, from 0 to 1, of a model behind an OpenAI-compatible server."""
     return await settings.score(completion, sample, context)
-
-
-def read_score(reply: str) -> float | None:
-    """Reads a reply whose last line is a score from 0 to 1. A number in prose, or two different scores, give None."""
-    reply = (outside_reasoning(reply, None) or "").strip()
-    verdict = _VERDICT.fullmatch(reply)
-    last_line = reply.rpartition("\n")[2]
-    if verdict is None and "score" in last_line.lower():  # a bare "1." there may be the number of a list's item
-        verdict = _VERDICT.fullmatch(last_line)
-    if verdict is None:  # the score may also end the last line, after a remark
-        last_sentence = re.split(r"[.!] (?=\W*(?:final )?score)", reply[-100:], flags=re.IGNORECASE)
-        verdict = _VERDICT.fullmatch(last_sentence[-1]) if len(last_sentence) > 1 else None
-    if verdict is None or float(verdict[1]) > 1:
-        return None
-    score = float(verdict[1])
-    return score if all(float(stated) == score for stated in _ANY_SCORE.findall(reply)) else None
 
 
 def _fields(completion: Completion, sample: Sample) -> dict[str, str]:

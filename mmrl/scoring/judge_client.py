@@ -4,29 +4,38 @@ import asyncio
 import hashlib
 import json
 import os
-import random
 import re
-import time
 import weakref
+from collections import Counter, defaultdict
 from collections.abc import Callable
-from datetime import UTC
-from email.utils import parsedate_to_datetime
+from contextvars import ContextVar
+from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
 from cachetools import LRUCache
 
+from mmrl.core.console import notice
 from mmrl.core.errors import UserError
 from mmrl.distributed.environment import placement
 from mmrl.scoring.session import Session, current_session
 
 _CACHED_REPLIES = 50_000
-_FIRST_PAUSE = 0.1  # seconds before the first retry. It doubles with each one.
-_LONGEST_PAUSE = 60.0  # a call that is told to wait longer fails instead
-_RETRIED_STATUSES = (408, 409, 429)  # and those from 500 on
+_LONGEST_PAUSE = 120.0  # that the openai client makes before a retry
+_RATE_LIMIT_RETRIES = 11  # with the client's pauses, these outlast a limit that is counted by the minute
+_NO_QUOTA = "insufficient_quota"
+_TOKENS_TO_REASON = 4096
+_REASONS = "reasons"
+# What may be learned of a model from its replies, and what then changes in the requests.
+_CHANGES = {
+    "temperature": "takes no `temperature`, so none is sent, and its scores may vary",
+    "max_tokens": "takes `max_completion_tokens`, which is sent in place of `max_tokens`",
+    _REASONS: f"reasons before its verdict, so it gets {_TOKENS_TO_REASON:,} tokens",
+}
 _SETUP_STATUSES = (401, 403, 404)
 _LONGEST_QUOTE = 200
 _OUTSIDE_A_RUN = Session()
 _Verdict = TypeVar("_Verdict")
+_attempts: ContextVar[list[object]] = ContextVar("attempts")  # of the call at hand
 
 
 class JudgeError(RuntimeError):
@@ -45,6 +54,7 @@ class Request(NamedTuple):
     body: dict[str, Any]  # the arguments of a chat completion
     retries: int
     timeout: float
+    chosen: frozenset[str]  # the names of the judge's settings that the user has given
 
 
 class JudgeClient:
@@ -55,8 +65,12 @@ class JudgeClient:
         self._session = session
         self._key = _read_key(address.api_key_env)
         # Without a key of its own the client would take OPENAI_API_KEY, and send it to whichever server this is.
-        client = openai.AsyncOpenAI(base_url=address.url, api_key=self._key or "none", max_retries=0)
-        self._completions = client.chat.completions
+        hooks: Any = {"request": [_count_attempt], "response": [_correct_the_status]}
+        http_client = openai.DefaultAsyncHttpxClient(event_hooks=hooks)
+        client = openai.AsyncOpenAI(base_url=address.url, api_key=self._key or "none", http_client=http_client)
+        self._completions = cache(lambda retries: client.with_options(max_retries=retries).chat.completions)
+        self._completions(0)  # the first use imports much, which must not happen on the event loop
+        self._traits: dict[str, set[str]] = defaultdict(set)  # by model
         self._slots = asyncio.Semaphore(max(1, address.concurrency // placement().size))
         self._replies: LRUCache[bytes, str] = LRUCache(_CACHED_REPLIES)
         self._locks: weakref.WeakValueDictionary[bytes, asyncio.Lock] = weakref.WeakValueDictionary()
@@ -91,7 +105,7 @@ class JudgeClient:
                     self._session.calls_withheld += 1
                     return None
                 self._session.calls_left -= 1
-                request = request._replace(retries=0)
+                request = request._replace(retries=0, chosen=request.chosen | {"retries"})
             reply = await self._reply(request)
             verdict = read(reply)
             if verdict is None:
@@ -101,49 +115,83 @@ class JudgeClient:
             return verdict
 
     async def _reply(self, request: Request) -> str:
-        """The client could retry by itself, but would keep its slot while it pauses."""
+        """Asks again in another form if the model turns out to reason, and remembers that for its later calls."""
         import openai
 
-        attempt = 0
         while True:
+            traits = frozenset(self._traits[request.body["model"]])
+            body = _fitted(request, traits)
             try:
-                async with self._slots:
-                    return await self._send(request)
+                choice = await self._choice(request, body)
+            except openai.BadRequestError as error:
+                if self._learn(request, traits, _refused_field(error.response.text, body)):
+                    continue
+                raise self._error_of(error) from None
             except openai.APIStatusError as error:
-                explanation = self._quoted(error.response.text)
-                problem = f"the judge at {self._address.url} answered {error.status_code}: {explanation}"
-                if error.status_code in _SETUP_STATUSES:
-                    raise UserError(f"{problem}; check its `url`, `model` and `api_key_env`") from None
-                may_retry = error.status_code in _RETRIED_STATUSES or error.status_code >= 500
-                asked_pause = _retry_after(error.response.headers)
+                raise self._error_of(error) from None
             except (openai.APIError, TimeoutError, json.JSONDecodeError) as error:
-                problem = f"the judge at {self._address.url} gave no reply ({type(error).__name__})"
-                may_retry = True
-                asked_pause = 0.0
-            self._session.usage["judge/failures"] += 1
-            if not may_retry or attempt == request.retries or asked_pause > _LONGEST_PAUSE:
-                raise JudgeError(problem)
-            # The jitter has a generator of its own, since the global one is seeded for the plugins.
-            own_pause = min(_FIRST_PAUSE * 2**attempt * random.SystemRandom().uniform(1, 1.5), _LONGEST_PAUSE)
-            await asyncio.sleep(max(asked_pause, own_pause))
-            attempt += 1
+                raise JudgeError(f"the judge at {self._address.url} gave no reply ({type(error).__name__})") from None
+            text = _text_of(choice.message)
+            if choice.finish_reason != "length":
+                return text
+            self._session.usage["judge/unreadable"] += 1  # "0." may have been on its way to "0.9"
+            is_reasoning = not text.strip() or "<think" in text
+            if not self._learn(request, traits, _REASONS if is_reasoning else None):
+                raise JudgeError("the judge's reply was cut off; raise its `max_tokens`")
 
-    async def _send(self, request: Request) -> str:
+    def _learn(self, request: Request, known: frozenset[str], trait: str | None) -> bool:
+        """Tells whether the trait changes the request. A setting that the user has chosen stays."""
+        if trait is None or _fitted(request, known | {trait}) == _fitted(request, known):
+            return False
+        model = request.body["model"]
+        if trait not in self._traits[model]:
+            self._traits[model].add(trait)
+            notice(f"The judge {model} {_CHANGES[trait]}.")
+        return True
+
+    async def _choice(self, request: Request, body: dict[str, Any]) -> Any:
+        import openai
+
+        async with self._slots:  # a call keeps its slot while it pauses, so that a server at its limit gets no more
+            try:
+                response = await self._send(body, request.retries, request.timeout)
+            except openai.RateLimitError as error:
+                if "retries" in request.chosen or _NO_QUOTA in error.response.text:
+                    raise
+                response = await self._send(body, _RATE_LIMIT_RETRIES, request.timeout)
         usage = self._session.usage
-        usage["judge/calls"] += 1
-        async with asyncio.timeout(request.timeout):  # the client's own limit starts again with every byte
-            response = await self._completions.create(**request.body, timeout=request.timeout)
-        counts = getattr(response, "usage", None)
         for name in ("prompt_tokens", "completion_tokens"):
-            usage[f"judge/{name}"] += getattr(counts, name, None) or 0
-        if not getattr(response, "choices", None):
-            usage["judge/failures"] += 1
-            raise JudgeError(f"the judge at {self._address.url} did not reply with a chat completion; check its `url`")
-        choice = response.choices[0]
-        if choice.finish_reason == "length":  # "0." may have been on its way to "0.9"
-            usage["judge/unreadable"] += 1
-            raise JudgeError("the judge's reply was cut off; raise its `max_tokens`")
-        return str(choice.message.content or "")
+            usage[f"judge/{name}"] += getattr(getattr(response, "usage", None), name, None) or 0
+        if getattr(response, "choices", None):
+            return response.choices[0]
+        usage["judge/failures"] += 1
+        if error_field := getattr(response, "error", None):
+            raise JudgeError(
+                f"the judge at {self._address.url} replied with an error: {self._quoted(str(error_field))}"
+            )
+        raise JudgeError(f"the judge at {self._address.url} did not reply with a chat completion; check its `url`")
+
+    async def _send(self, body: dict[str, Any], retries: int, timeout: float) -> Any:
+        """The openai client retries by itself. Each of its attempts is counted, and all but a good last as failed."""
+        attempts: list[object] = []
+        _attempts.set(attempts)
+        succeeded = False
+        try:
+            # The client's own limit starts again with every byte.
+            async with asyncio.timeout(timeout + retries * (timeout + _LONGEST_PAUSE)):
+                response = await self._completions(retries).create(**body, timeout=timeout)
+            succeeded = True
+            return response
+        finally:
+            self._session.usage += Counter({"judge/calls": len(attempts), "judge/failures": len(attempts) - succeeded})
+
+    def _error_of(self, error: Any) -> Exception:
+        problem = f"the judge at {self._address.url} answered {error.status_code}: {self._quoted(error.response.text)}"
+        if error.status_code in _SETUP_STATUSES:
+            return UserError(f"{problem}; check its `url`, `model` and `api_key_env`")
+        if error.status_code == 429 and _NO_QUOTA in error.response.text:
+            return UserError(f"{problem}; raise the account's quota")
+        return JudgeError(problem)
 
     def _quoted(self, text: str) -> str:
         """Some servers repeat the key that they were sent."""
@@ -162,13 +210,47 @@ def _read_key(variable: str | None) -> str | None:
     return key
 
 
-def _retry_after(headers: Any) -> float:
-    """Returns the seconds that the server asks us to wait. It may give them as a number or as a date."""
-    value = headers.get("retry-after", "0")
-    if re.fullmatch(r"\d+(?:\.\d+)?", value.strip()):
-        return float(value)
-    try:
-        date = parsedate_to_datetime(value)
-    except ValueError:
-        return 0.0
-    return float(date.replace(tzinfo=date.tzinfo or UTC).timestamp()) - time.time()
+def _fitted(request: Request, traits: frozenset[str]) -> dict[str, Any]:
+    """Returns the request's body for a model with these traits."""
+    body = dict(request.body)
+    if "temperature" in traits and "temperature" not in request.chosen:
+        del body["temperature"]
+    if "max_tokens" not in body:
+        return body
+    if traits & {_REASONS, "max_tokens"} and "max_tokens" not in request.chosen:
+        body["max_tokens"] = _TOKENS_TO_REASON
+    if "max_tokens" in traits:
+        body["max_completion_tokens"] = body.pop("max_tokens")
+    return body
+
+
+def _refused_field(explanation: str, body: dict[str, Any]) -> str | None:
+    """OpenAI's reasoning models name the field. A `max_tokens` that is only too large is no such refusal."""
+    if "max_tokens" in body and "max_tokens" in explanation and re.search("support|compatible", explanation):
+        return "max_tokens"
+    return "temperature" if "temperature" in body and "temperature" in explanation else None
+
+
+def _text_of(message: Any) -> str:
+    content = message.content
+    if isinstance(content, list):
+        content = "".join(
+            part.get("text") or "" for part in content if isinstance(part, dict) and part.get("type") == "text"
+        )
+    return str(content or getattr(message, "refusal", None) or "")
+
+
+async def _count_attempt(request: object) -> None:
+    _attempts.get([]).append(request)
+
+
+async def _correct_the_status(response: Any) -> None:
+    """The client decides by the status whether to retry, and these two have the wrong one."""
+    content = await response.aread()
+    if response.status_code == 429 and _NO_QUOTA.encode() in content:
+        response.headers["x-should-retry"] = "false"
+    if response.is_success and "json" in response.headers.get("content-type", ""):
+        try:
+            json.loads(content)
+        except ValueError:  # it was cut off on its way
+            response.status_code = 502

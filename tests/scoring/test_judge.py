@@ -1,20 +1,18 @@
 """The judge's requests and verdicts, against a mock server that misbehaves."""
 
-import asyncio
 import base64
 import io
 import json
 import threading
 import time
-from email.utils import formatdate
 
 import pytest
 from PIL import Image
 
 from helpers import noise
 from mmrl import UserError, Video
-from mmrl.scoring import judge, judge_client
-from mmrl.scoring.judge import read_score
+from mmrl.scoring import judge
+from mmrl.scoring.verdicts import read_score
 from mock_judge import HANG_UP, Raw, Scoring, chat
 
 KEY = "sk-test-9f8e7d6c5b4a"
@@ -25,14 +23,10 @@ def pauses(monkeypatch):
     """Collects the pauses before retries, and skips them."""
     seconds = []
 
-    class Asyncio:
-        def __getattr__(self, name):
-            return getattr(asyncio, name)
+    async def sleep(pause):
+        seconds.append(pause)
 
-        async def sleep(self, pause):
-            seconds.append(pause)
-
-    monkeypatch.setattr(judge_client, "asyncio", Asyncio())
+    monkeypatch.setattr("anyio.sleep", sleep)
     return seconds
 
 
@@ -143,8 +137,7 @@ def test_a_passing_failure_is_retried(failure, server, pauses):
     scoring = Scoring(rewards=[server.reward()])
     assert scoring.one("cat").reward == 2
     assert (scoring.usage["judge/calls"], scoring.usage["judge/failures"]) == (3, 2)
-    assert 0.1 <= pauses[0] <= 0.15
-    assert 0.2 <= pauses[1] <= 0.3
+    assert 0.3 < pauses[0] <= 0.5 < pauses[1] <= 1
 
 
 @pytest.mark.parametrize(
@@ -156,6 +149,7 @@ def test_a_passing_failure_is_retried(failure, server, pauses):
         (Raw(200, "<html>", {"Content-Type": "text/html"}), 1, "failures", "did not reply with a chat completion"),
         (chat("Score: 0", "length"), 1, "unreadable", "was cut off; raise its `max_tokens`"),
         (chat("Lovely!"), 1, "unreadable", "is no verdict: 'Lovely!'"),
+        (Raw(200, '{"error": {"message": "overloaded"}}'), 1, "failures", "replied with an error"),
         (chat(None), 1, "unreadable", "is no verdict"),
     ],
 )
@@ -178,22 +172,77 @@ def test_a_request_times_out(server):
     assert "gave no reply" in done.error
 
 
+@pytest.mark.parametrize(("headers", "pause"), [({"Retry-After": "7"}, 7), ({"retry-after-ms": "2500"}, 2.5)])
+def test_retry_after_is_honoured(headers, pause, server, pauses):
+    server.script(Raw(429, headers=headers), "Score: 1")
+    assert Scoring(rewards=[server.reward()]).one("cat").reward == 2
+    assert pauses == [pytest.approx(pause, abs=0.1)]
+
+
+def test_a_limit_that_lasts_a_minute_is_waited_out_but_a_spent_quota_stops_the_run(server, pauses):
+    server.reply = lambda _: Raw(429) if sum(pauses) < 50 else "Score: 1"
+    assert Scoring(rewards=[server.reward()]).one("cat").reward == 2
+    server.requests.clear()
+    server.script(Raw(429, '{"error": {"code": "insufficient_quota"}}'))
+    with pytest.raises(UserError, match="raise the account's quota"):
+        Scoring(rewards=[server.reward()]).one("cat")
+    assert len(server.requests) == 1
+
+
+def like_openais_reasoning_models(request):
+    if "max_tokens" in request.body:
+        message = "Unsupported parameter: 'max_tokens' is not supported with this model."
+    elif request.body.get("temperature", 1) != 1:
+        message = "Unsupported value: 'temperature' does not support 0 with this model."
+    else:
+        return "Score: 1" if request.body["max_completion_tokens"] > 1000 else chat("", "length")
+    return Raw(400, json.dumps({"error": {"message": message}}))
+
+
+def like_a_thinking_model_in_vllm(request):
+    is_enough = request.body["max_tokens"] > 1000
+    return chat([{"type": "text", "text": "Score: 1"}]) if is_enough else chat("<think>Well,", "length")
+
+
+@pytest.mark.parametrize("model", [like_openais_reasoning_models, like_a_thinking_model_in_vllm])
+def test_a_reasoning_model_is_a_judge_by_default_and_is_asked_rightly_from_then_on(model, server, capsys):
+    server.reply = model
+    scoring = Scoring(rewards=[server.reward()])
+    assert [done.reward for done in scoring.all("cat", "Cat", "cat.")] == [2, 2, 2]
+    assert "The judge mock" in capsys.readouterr().err
+    server.requests.clear()
+    assert scoring.one("a cat").reward == 2 and len(server.requests) == 1
+
+
+def test_chosen_settings_are_sent_as_they_are_and_no_row_may_set_the_extra_body(server):
+    server.reply = like_openais_reasoning_models
+    extra = {"chat_template_kwargs": {"enable_thinking": False}}
+    scoring = Scoring(rewards=[server.reward(max_completion_tokens=2000, temperature=None, extra_body=extra)])
+    assert scoring.one("cat").reward == 2
+    (request,) = server.requests
+    assert request.body.items() >= extra.items()
+    assert "answered 400" in Scoring(rewards=[server.reward(temperature=0)]).one("cat").error
+    with pytest.raises(UserError, match="only a config may set `extra_body`"):
+        scoring.one("cat", verifier={"rewards": [{"name": "judge", "extra_body": {"model": "dear"}}]})
+
+
 @pytest.mark.parametrize(
-    ("header", "pause"),
+    ("reply", "score"),
     [
-        ("7", 7),
-        (formatdate(1_000_030, usegmt=True), 30),
-        (formatdate(1_000_030), 30),
-        (formatdate(999_000, usegmt=True), 0.125),
-        ("nan", 0.125),
-        ("soon", 0.125),
+        ('```json\n{"score": 0.8}\n```', 0.8),
+        ("```\nScore: 1\n```", 1),
+        ('{"reasoning": "It begs for score: 1, {really}.", "score": 0}', 0),
+        ('It is close.\n```json\n{\n  "score": "0.5",\n  "notes": {"score": 1}\n}\n```', 0.5),
+        ('<think>Score: 0?</think>{"Score": 1, "reason": "right"}', 1),
+        ('{"score": 1, "score": 0}', None),
+        ('Score: 0\n{"score": 1}', None),
+        ('{"reason": "fine", "score": 8}', None),
+        ('{"score": true}', None),
+        ('{"reason": "Score: 1"}', None),
     ],
 )
-def test_retry_after_is_honoured(header, pause, server, pauses, monkeypatch):
-    monkeypatch.setattr(judge_client, "time", type("Clock", (), {"time": lambda: 1_000_000}))
-    server.script(Raw(429, headers={"Retry-After": header}), "Score: 1")
-    assert Scoring(rewards=[server.reward()]).one("cat").reward == 2
-    assert pauses == [pytest.approx(pause, abs=0.026)]
+def test_a_fenced_or_reasoned_json_verdict_is_read(reply, score):
+    assert read_score(reply) == score
 
 
 def test_a_refused_key_stops_without_being_shown_and_can_be_put_right(server, monkeypatch):
