@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: install demo test test-slow test-wheel test-simulated-cuda test-published test-gpu gpu-report lint docs
+.PHONY: install demo test test-slow test-wheel test-newest test-simulated-cuda test-published test-gpu gpu-report lint docs
 
 install: $(INSTALLED)
 
@@ -28,7 +28,12 @@ test-slow: $(INSTALLED) .venv-vllm/.installed
 	OMP_NUM_THREADS=1 $(BIN)/pytest -m slow -n 2 --dist loadfile
 
 test-wheel: $(INSTALLED)
-	tests/check-wheel $(BIN)/uv $(BIN)/python .venv-wheel
+	tests/check-wheel $(BIN)/uv $(BIN)/python .venv-wheel lowest-direct
+
+# uv finds or downloads this version. A path to an interpreter will do too.
+NEWEST_PYTHON ?= 3.14
+test-newest: $(INSTALLED)
+	tests/check-wheel $(BIN)/uv $(NEWEST_PYTHON) .venv-newest highest
 
 # The simulation patches torch for its whole process. With PUBLISHED_MODELS and COCO, it runs on those files.
 test-simulated-cuda: $(INSTALLED)
