@@ -25,6 +25,7 @@ from mmrl.run.checkpoints import Checkpoint, complete
 from mmrl.run.evaluations import save_evaluation
 from mmrl.run.resuming import check_model, keep_prompt_version
 from mmrl.run.row_changes import held_out_as_in_training, trained_rows_among
+from mmrl.run.token_limit import fit_token_limit, keep_token_limits
 from mmrl.scoring.constants import ConstantAnswers
 from mmrl.scoring.evaluation_metrics import EvaluationMetrics, evaluation_metrics, pass_at_k_metrics
 from mmrl.scoring.metrics import prefixed
@@ -60,7 +61,7 @@ def evaluate_step(
         raise UserError("data.eval: there is nothing to evaluate; add a source, or a `holdout` to one in data.train")
     sources = [_untrained_rows(config, checkpoint, source) for source in sources]
     bad_rows.look_over(sources)
-    actor = load_actor(config, checkpoint, router, cluster)
+    actor = load_actor(config, checkpoint, router, cluster, sources)
     files = {"predictions": score_rows(actor, sources, bad_rows)}
     if samples:
         files["samples"] = score_rows(actor, sources, bad_rows, samples=samples)
@@ -107,6 +108,7 @@ def chosen_checkpoint(config: Config, step: int | str | None, cluster: Cluster) 
     if checkpoint:
         check_model(checkpoint, config, ["model.name", "model.lora", "model.train_vision", "model.quantize"])
         keep_prompt_version(checkpoint, config)
+        keep_token_limits(checkpoint, config)
     if is_untrained:
         notice(f"Using {config.model.name} as it was before training.")
         return None
@@ -117,11 +119,18 @@ def chosen_checkpoint(config: Config, step: int | str | None, cluster: Cluster) 
     return checkpoint
 
 
-def load_actor(config: Config, checkpoint: Checkpoint | None, router: Router, cluster: Cluster) -> Actor:
-    """Returns an actor that will not be trained, with the checkpoint's weights and task states if there is one."""
+def load_actor(
+    config: Config, checkpoint: Checkpoint | None, router: Router, cluster: Cluster, sources: Sequence[Source] = ()
+) -> Actor:
+    """Returns an actor that will not be trained, with the checkpoint's weights and task states if there is one.
+
+    Its token limit is fitted to the labels of `sources`.
+    """
+    family = load_family(config.model)
+    fit_token_limit(config, sources, family, warns=False)
     without_reference = config.model_copy(update={"algorithm": AlgorithmConfig()})
     with oom_hint("loading"):
-        actor = Actor(without_reference, load_family(config.model), router, cluster, zero=None)
+        actor = Actor(without_reference, family, router, cluster, zero=None)
     if checkpoint:
         actor.policy.load(checkpoint.tensors("weights"))
         router.restore({name: state for name, state in checkpoint.state.tasks[0].items() if name in router.tasks})

@@ -42,6 +42,7 @@ from mmrl.run.recovery import Recovery
 from mmrl.run.signals import Signals
 from mmrl.run.stage import Stages
 from mmrl.run.store import RunStore
+from mmrl.run.token_limit import keep_token_limits
 from mmrl.scoring.metrics import prefixed, training_metrics
 
 if TYPE_CHECKING:
@@ -245,11 +246,13 @@ class Trainer:
         if checkpoint:
             resuming.check_settings(checkpoint, self._config)
             resuming.keep_prompt_version(checkpoint, self._config)
+            keep_token_limits(checkpoint, self._config)
             resuming.check_ranks(checkpoint, self._config, self._cluster.size)
         self._stages = Stages(self._config, self._router, checkpoint)
 
     def _load_model(self) -> None:
         family = load_family(self._config.model)
+        self._stages.fit_token_limits(self._config, family)
         zero = zero_stage(self._config, self._cluster.size, isinstance(family, SharingFamily))
         checkpoint = self._store.checkpoint
         saved = SavedState(*map(checkpoint.tensors, ("weights", "optimizer", "ema"))) if checkpoint else None

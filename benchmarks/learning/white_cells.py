@@ -29,7 +29,15 @@ def white_cells(root: Path, part: Part, reply: Reply | None = None):
     for photo in photos:
         asked = replace(photo, question="the purple cell")
         for view in _mirror_images(asked) if part == "train" else [asked]:
-            yield replace(view, completion=_reply(view, reply)) if reply else view
+            if reply:  # such a reply is no box, so it must not be scored against one
+                view = Sample(
+                    question=view.question,
+                    images=view.images,
+                    id=view.id,
+                    task=view.task,
+                    completion=_reply(view, reply),
+                )
+            yield view
 
 
 def _mirror_images(photo):

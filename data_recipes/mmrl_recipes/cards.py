@@ -45,7 +45,8 @@ def cards(
         )
         if recorded is not None:
             seen = red if rng.random() < recorded else rng.randrange(len(_CENTRES))
-            sample = replace(sample, turns=_zoom_on(seen, scene, extent), completion=digits[seen])
+            # The episode teaches to read the card that was looked at, so that is its label.
+            sample = replace(sample, turns=_zoom_on(seen, scene, extent), completion=digits[seen], answer=digits[seen])
         yield sample
 
 

@@ -6,9 +6,11 @@ from pathlib import Path
 from mmrl import Sample, UserError, Video
 from mmrl_recipes._boxes import parse_numbers
 from mmrl_recipes._folders import find_video, read_lines
+from mmrl_recipes._paths import takes_text_paths
 from mmrl_recipes._spans import with_clipped_spans
 
 
+@takes_text_paths
 def charades_sta(path: Path, media: Path | None = None) -> Iterator[Sample | UserError]:
     """Yields a temporal grounding row for each line. `media` is the folder of the videos."""
     yield from with_clipped_spans(_read_samples(path, media or path.parent))

@@ -6,11 +6,13 @@ from pathlib import Path
 
 from mmrl import LeftOut, Sample, UserError
 from mmrl_recipes._folders import refuse_mixed_splits
+from mmrl_recipes._paths import takes_text_paths
 from mmrl_recipes.media_folder import media_folder
 
 _MOST_CLASSES_NAMED = 100
 
 
+@takes_text_paths
 def class_folders(root: Path, question: str = "Which class does this belong to?") -> Iterator[Sample | LeftOut]:
     """Yields a classification row for each file. The prompt lists the classes, unless there are more than 100."""
     items = list(media_folder(root))

@@ -24,11 +24,13 @@ from mmrl_recipes._boxes import (
 )
 from mmrl_recipes._folders import find_file
 from mmrl_recipes._headers import stored_shape, upright_size
+from mmrl_recipes._paths import takes_text_paths
 
 # The masks' polygons are cut out before parsing: they are most of the file, and would take most of the time.
 _POLYGONS = re.compile(r'"segmentation": ?\[[^"{}]*\]')
 
 
+@takes_text_paths
 def coco(
     annotations: Path,
     images: Path | None = None,

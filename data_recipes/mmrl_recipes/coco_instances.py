@@ -11,11 +11,13 @@ import numpy as np
 
 from mmrl import LeftOut, Sample, UserError
 from mmrl_recipes._boxes import Item, LabelledBox, LabelledImage, LabelsOn, class_name, parse_numbers, round_coordinates
+from mmrl_recipes._paths import takes_text_paths
 from mmrl_recipes.coco import CocoFile, id_text
 
 Output = Literal["rotated_box", "polygon", "keypoints"]
 
 
+@takes_text_paths
 def coco_instances(
     annotations: Path,
     images: Path | None = None,

@@ -9,6 +9,7 @@ from mmrl import Row, Sample, UserError
 from mmrl_recipes._box_formats import BoxFormat
 from mmrl_recipes._box_labels import with_pixel_boxes
 from mmrl_recipes._labels import LabelReader
+from mmrl_recipes._paths import takes_text_paths
 from mmrl_recipes._records import QA_TASKS, convert_files, sample_with_media, without
 
 _TURN_COLUMNS = ("conversations", "conversation", "messages")
@@ -19,6 +20,7 @@ _TASKS = dict.fromkeys(["map", "od_ap", "od_ap50", "odLength", "weighted_sum"], 
 _KINDS = {"mcq": "choice", "yes_no": "yes_no", "math": "math"}
 
 
+@takes_text_paths
 def conversations(
     path: Path, media: Path | None = None, task: str | None = None, box_format: BoxFormat | None = None
 ) -> Iterator[Sample | UserError]:

@@ -18,6 +18,7 @@ from mmrl_recipes._boxes import (
 from mmrl_recipes._drawings import Drawing, box_around, box_around_ellipse, box_around_rectangle
 from mmrl_recipes._file_index import FileIndex
 from mmrl_recipes._folders import IMAGES, find_child, names_several_splits
+from mmrl_recipes._paths import takes_text_paths
 from mmrl_recipes._xml import read_xml
 
 _SHAPES_WITH_AREA = ("box", "polygon", "ellipse", "mask")
@@ -25,6 +26,7 @@ _LABEL_TYPES_WITH_AREA = ("", "any", "rectangle", "bbox", "polygon", "ellipse", 
 _CROWD_ATTRIBUTES = ("difficult", "iscrowd", "is_crowd")
 
 
+@takes_text_paths
 def cvat(
     annotations: Path,
     images: Path | None = None,

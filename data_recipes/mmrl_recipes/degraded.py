@@ -13,6 +13,7 @@ from pydantic import Field, PositiveInt
 
 from mmrl import Sample, UserError, load_image
 from mmrl_recipes._folders import IMAGES, files_in
+from mmrl_recipes._paths import takes_text_paths
 from mmrl_recipes._scenes import to_png
 from mmrl_recipes.landscapes import landscapes
 
@@ -27,6 +28,7 @@ _AMOUNTS = {
 _SEVERITIES = ("none", "slight", "moderate", "serious", "extreme")
 
 
+@takes_text_paths
 def degraded(
     root: Path | None = None,
     task: Literal["quality", "structured"] = "quality",

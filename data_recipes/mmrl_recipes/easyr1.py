@@ -7,9 +7,11 @@ from pathlib import Path
 from mmrl import Row, Sample, UserError
 from mmrl_recipes._box_formats import BoxFormat
 from mmrl_recipes._labels import LabelReader
+from mmrl_recipes._paths import takes_text_paths
 from mmrl_recipes._records import QA_TASKS, convert_files, sample_with_media, without
 
 
+@takes_text_paths
 def easyr1(
     path: Path, media: Path | None = None, task: str | None = None, box_format: BoxFormat | None = None
 ) -> Iterator[Sample | UserError]:

@@ -11,11 +11,13 @@ from mmrl import LeftOut, Sample, UserError
 from mmrl_recipes._boxes import Item, LabelledBox, parse_numbers
 from mmrl_recipes._file_index import FileIndex
 from mmrl_recipes._folders import IMAGES, files_in, find_child, read_lines
+from mmrl_recipes._paths import takes_text_paths
 from mmrl_recipes._scenes import to_png
 
 _MARGIN = 2  # pixels around a crop, since boxes often clip the letters
 
 
+@takes_text_paths
 def icdar(
     root: Path, images: Path | None = None, boxes: Path | None = None, unit: Literal["crops", "pages"] = "crops"
 ) -> Iterator[Item]:

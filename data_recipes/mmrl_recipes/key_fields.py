@@ -10,8 +10,10 @@ from mmrl import LeftOut, Sample, UserError, read_text
 from mmrl_recipes._boxes import Item
 from mmrl_recipes._file_index import FileIndex
 from mmrl_recipes._folders import IMAGES, files_in, find_child
+from mmrl_recipes._paths import takes_text_paths
 
 
+@takes_text_paths
 def key_fields(
     root: Path, images: Path | None = None, labels: Path | None = None, fields: list[str] | None = None
 ) -> Iterator[Item]:

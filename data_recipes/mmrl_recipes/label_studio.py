@@ -25,6 +25,7 @@ from mmrl_recipes._drawings import Box, Drawing, box_around, box_around_ellipse,
 from mmrl_recipes._file_index import FileIndex
 from mmrl_recipes._folders import IMAGES
 from mmrl_recipes._headers import stored_shape, upright_size
+from mmrl_recipes._paths import takes_text_paths
 from mmrl_recipes._records import ROW_ERRORS, row_error
 
 _UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}-")  # Label Studio puts it before the name of each uploaded file.
@@ -50,6 +51,7 @@ class _Task:
     annotations: list[_Annotation] = field(default_factory=list)
 
 
+@takes_text_paths
 def label_studio(
     annotations: Path,
     images: Path | None = None,

@@ -20,6 +20,7 @@ from mmrl_recipes._boxes import (
 from mmrl_recipes._drawings import Drawing, box_around, box_around_ellipse
 from mmrl_recipes._file_index import FileIndex
 from mmrl_recipes._folders import IMAGES, files_in, find_file, refuse_mixed_splits
+from mmrl_recipes._paths import takes_text_paths
 from mmrl_recipes._records import ROW_ERRORS, row_error
 
 # A mask's points are the corners of its box. X-AnyLabeling, which writes the same files, has `rotation`.
@@ -28,6 +29,7 @@ _RECTANGLES = ("rectangle", "oriented_rectangle", "rotation")
 _RESERVED_LABELS = ("__ignore__", "_background_")
 
 
+@takes_text_paths
 def labelme(
     root: Path,
     images: Path | None = None,

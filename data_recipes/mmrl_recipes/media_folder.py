@@ -5,8 +5,10 @@ from pathlib import Path
 
 from mmrl import LeftOut, Sample, Video
 from mmrl_recipes._folders import IMAGES, VIDEOS, files_in
+from mmrl_recipes._paths import takes_text_paths
 
 
+@takes_text_paths
 def media_folder(root: Path) -> Iterator[Sample | LeftOut]:
     """Yields a jigsaw row for each file, whose id is its path below `root`."""
     for path in files_in(root):

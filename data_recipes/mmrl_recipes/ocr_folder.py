@@ -7,8 +7,10 @@ from pathlib import Path
 
 from mmrl import LeftOut, Sample, UserError, read_text
 from mmrl_recipes._folders import IMAGES, files_in, name_key
+from mmrl_recipes._paths import takes_text_paths
 
 
+@takes_text_paths
 def ocr_folder(root: Path) -> Iterator[Sample | LeftOut | UserError]:
     """Yields an OCR row for each image. `a.png` goes with `a.txt` or `a.gt.txt`, and so does `a.bin.png`."""
     text_files = files_in(root, {".txt"})

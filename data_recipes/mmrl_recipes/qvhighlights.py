@@ -5,11 +5,13 @@ from pathlib import Path
 
 from mmrl import Row, Sample, UserError
 from mmrl_recipes._folders import find_video
+from mmrl_recipes._paths import takes_text_paths
 from mmrl_recipes._records import convert_files
 from mmrl_recipes._spans import with_clipped_spans
 from mmrl_rewards import as_number
 
 
+@takes_text_paths
 def qvhighlights(path: Path, media: Path | None = None) -> Iterator[Sample | UserError]:
     """Yields a row for each query, which accepts any of its windows. `media` holds the clips, each named by `vid`."""
     stated_durations: dict[Path, float] = {}

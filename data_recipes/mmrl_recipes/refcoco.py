@@ -13,6 +13,7 @@ from mmrl_recipes._box_formats import BoxFormat
 from mmrl_recipes._box_labels import with_pixel_boxes
 from mmrl_recipes._boxes import Item, LabelsOn, round_coordinates
 from mmrl_recipes._folders import find_ending
+from mmrl_recipes._paths import takes_text_paths
 from mmrl_recipes._records import ROW_ERRORS, row_error, shard_files, table_files
 from mmrl_recipes.coco import CocoFile, id_text
 from mmrl_rewards import normalise_name
@@ -20,6 +21,7 @@ from mmrl_rewards import normalise_name
 _JSON_SUFFIXES = (".json", ".jsonl")
 
 
+@takes_text_paths
 def refcoco(
     refs: Path,
     annotations: Path | None = None,

@@ -11,12 +11,14 @@ from typing import Any, Literal, get_args
 from mmrl import Row, Sample, UserError
 from mmrl_recipes._box_formats import BoxFormat
 from mmrl_recipes._box_labels import with_pixel_boxes
+from mmrl_recipes._paths import takes_text_paths
 from mmrl_recipes._records import Field, convert_files, convert_rows
 from mmrl_recipes._spans import with_clipped_spans
 
 _BOX_TASKS = ("", "grounding", "detection", "gui_action")  # A row without a task gets its source's.
 
 
+@takes_text_paths
 def table(
     path: Path | None = None,
     dataset: str | None = None,

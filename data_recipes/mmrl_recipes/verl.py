@@ -9,12 +9,14 @@ from typing import Any
 from mmrl import Row, Sample, UserError
 from mmrl_recipes._box_formats import BoxFormat
 from mmrl_recipes._labels import LabelReader
+from mmrl_recipes._paths import takes_text_paths
 from mmrl_recipes._records import QA_TASKS, convert_files, sample_with_media, without
 
 _OPTION_LETTER = re.compile(r"\(?[A-J]\)?\.?")
 _SHOWN_IN_EXTRA_INFO = ("options", "choices", "image_path", "video_path")
 
 
+@takes_text_paths
 def verl(
     path: Path,
     media: Path | None = None,

@@ -1,13 +1,16 @@
 """Video-R1's JSON files, of questions about images and videos."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from mmrl import Row, Sample, UserError
 from mmrl_recipes._folders import IMAGES, find_ending
+from mmrl_recipes._paths import takes_text_paths
 from mmrl_recipes._records import bare_answer, convert_files
 
+_THINK_TAGS = re.compile(r"^\s*<think>|</think>.*", re.DOTALL)
 _OPTIONS: dict[str, dict[str, Any]] = {  # the task options for each `problem_type`
     "multiple choice": {"kind": "choice"},
     "numerical": {"kind": "number", "decimals": 2},
@@ -17,6 +20,7 @@ _OPTIONS: dict[str, dict[str, Any]] = {  # the task options for each `problem_ty
 }
 
 
+@takes_text_paths
 def video_r1(path: Path, media: Path | None = None) -> Iterator[Sample | UserError]:
     """Yields rows that are each scored as their `problem_type` says. `media` is the folder of the images and videos."""
 
@@ -37,6 +41,9 @@ def video_r1(path: Path, media: Path | None = None) -> Iterator[Sample | UserErr
             "answer": bare_answer(row.require("solution")),
             "verifier": _OPTIONS[problem_type],
         }
+        thought = _THINK_TAGS.sub("", str(row.get("process") or ""))
+        if thought.strip():
+            fields["completion"] = f"<think>{thought}</think><answer>{fields['answer']}</answer>"
         return [Sample.from_row(fields, folder, row.place)]
 
     return convert_files(path, media, convert)

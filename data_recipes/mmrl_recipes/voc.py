@@ -20,14 +20,18 @@ from mmrl_recipes._boxes import (
 )
 from mmrl_recipes._file_index import FileIndex
 from mmrl_recipes._folders import IMAGES, files_in, find_child, read_lines
+from mmrl_recipes._paths import takes_text_paths
 from mmrl_recipes._xml import read_xml
 
+_SPLITS = ("train", "trainval", "val", "valid", "validation", "test")
 
+
+@takes_text_paths
 def voc(
     root: Path | None = None,
     annotations: Path | None = None,
     images: Path | None = None,
-    split: str | None = None,
+    split: str | None = "auto",
     task: BoxTask = "detection",
     classes: list[str] | None = None,
     absent: Share = 0.0,
@@ -36,7 +40,7 @@ def voc(
 ) -> Iterator[Item]:
     """Yields rows for `task`, from the data set's `root` or from its folders of `annotations` and `images`.
 
-    A difficult object counts as a crowd.
+    A difficult object counts as a crowd. The split `auto` is the training list if there are lists, and None is all.
     """
     if root is None:
         if annotations is None:
@@ -50,24 +54,40 @@ def voc(
     # Classes come from every split, so that all splits ask the same question.
     known_classes = class_names_in(labelled_images)
 
+    by_name = {file.stem: image for file, image in zip(xml_files, labelled_images, strict=True)}
+    names = None
     if split:
-        by_name = {file.stem: image for file, image in zip(xml_files, labelled_images, strict=True)}
-        names = _names_in_split(root, split)
+        names = _training_names(root, list(by_name)) if split == "auto" else _names_in_split(root, split)
+    if names is not None:
         labelled_images = []
         for name in names:
             if name in by_name:
                 labelled_images.append(by_name[name])
             else:
-                labelled_images.append(UserError(f"{annotations} has no {name}.xml, which {split} lists"))
+                labelled_images.append(UserError(f"{annotations} has no {name}.xml, which its split lists"))
         yield LeftOut("images of other splits", len(by_name.keys() - set(names)))
     else:
         yield LeftOut("images without an XML file", max(0, len(image_files.paths) - len(xml_files)))
     yield from box_samples(labelled_images, task, known_classes, classes, absent, points)
 
 
-def _names_in_split(root: Path, split: str) -> list[str]:
+def _training_names(root: Path, all_names: list[str]) -> list[str] | None:
+    """Returns None if there are no lists. Without a `train` list, it takes what no other split has."""
+    folder = _folder_of_lists(root)
+    lists = {name: _names_in_split(root, name) for name in _SPLITS if find_child(folder, f"{name}.txt")}
+    if not lists or "train" in lists:
+        return lists.get("train")
+    held_out = {name for split in lists.keys() - {"trainval"} for name in lists[split]}
+    return [name for name in lists.get("trainval", all_names) if name not in held_out]
+
+
+def _folder_of_lists(root: Path) -> Path:
     image_sets = find_child(root, "ImageSets") or root
-    folder = find_child(image_sets, "Main") or root / "ImageSets/Main"
+    return find_child(image_sets, "Main") or root / "ImageSets/Main"
+
+
+def _names_in_split(root: Path, split: str) -> list[str]:
+    folder = _folder_of_lists(root)
     file = find_child(folder, f"{split}.txt")
     if file is None:
         raise UserError(f"split: {folder} has no {split}.txt")

@@ -22,8 +22,10 @@ from mmrl_recipes._boxes import (
 )
 from mmrl_recipes._folders import IMAGES, files_in, find_child, find_file, listed_images, read_lines
 from mmrl_recipes._headers import stored_shape, upright_size
+from mmrl_recipes._paths import takes_text_paths
 
 
+@takes_text_paths
 def yolo(
     config: Path,
     split: str = "train",

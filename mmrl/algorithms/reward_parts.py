@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from mmrl.algorithms.advantages import centred
 from mmrl.core.console import notice
-from mmrl.core.group import Completion, Group
+from mmrl.core.group import Completion, Group, sampled_part
 from mmrl.core.reward import PART_PREFIX, reward_uses
 
 
@@ -44,7 +44,7 @@ def add_to_advantages(groups: Sequence[Group], name: str) -> None:
 
     A part that goes to every right answer alike would be cancelled by the group's scale if it were in the reward.
     """
-    for group in groups:
+    for group in map(sampled_part, groups):
         values = centred([completion.parts.get(name, 0.0) for completion in group.completions])
         for completion, value in zip(group.completions, values, strict=True):
             completion.advantage += value

@@ -1,7 +1,7 @@
 """Takes a second look at sampled groups, for a method or a task. All ranks must make each call together."""
 
 import re
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -11,6 +11,7 @@ from mmrl.algorithms.method import Services
 from mmrl.core.console import notice
 from mmrl.core.errors import UserError
 from mmrl.core.group import Completion, Group
+from mmrl.core.segment import Segment
 from mmrl.core.trajectory import PreparedPrompt, RolloutGroup
 from mmrl.core.view import ViewModel, ViewResult
 from mmrl.models.family import Family
@@ -38,8 +39,8 @@ def rescored(looks: Sequence[Look], model: ViewModel, services: Services) -> lis
     family = services.actor.family
     results = []
     for group_turns, group_logprobs in zip(turns, logprobs, strict=True):
-        starts = [_answer_start(turn.ids, family) for turn in group_turns]
-        results.append([ViewResult(values, start) for values, start in zip(group_logprobs, starts, strict=True)])
+        pairs = zip(group_logprobs, [_answer_span(turn, family) for turn in group_turns], strict=True)
+        results.append([ViewResult(values, start, answer_end=end) for values, (start, end) in pairs])
     return results
 
 
@@ -102,14 +103,23 @@ def _require_single_turns(looks: Sequence[Look], services: Services) -> None:
                 )
 
 
-def _answer_start(ids: Sequence[int], family: Family) -> int:
-    """Returns the place of the first token after the reasoning and the opening `<answer>`, or 0 if there is neither."""
+def _answer_span(turn: Segment, family: Family) -> tuple[int, int]:
+    """Returns the places of the tokens after the reasoning and `<answer>`, up to `</answer>` or the end token.
+
+    A token that holds a part of the answer and a part of a tag counts, and there is always at least one.
+    """
+    ids = turn.ids if turn.truncated else turn.ids[:-1]
 
     def decoded(count: int) -> str:
         return str(family.tokenizer.decode(list(ids[:count]), clean_up_tokenization_spaces=False))
 
-    reasoning = _END_OF_REASONING.match(decoded(len(ids)))
-    if not reasoning:
-        return 0
-    start = bisect_right(range(1, len(ids) + 1), reasoning.end(), key=lambda count: len(decoded(count)))
-    return min(start, len(ids) - 1)
+    def length(count: int) -> int:
+        return len(decoded(count))
+
+    text = decoded(len(ids))
+    reasoning = _END_OF_REASONING.match(text)
+    first = reasoning.end() if reasoning else 0
+    start = min(bisect_right(range(1, len(ids) + 1), first, key=length), len(turn.ids) - 1)
+    closing = text.find("</answer>", first)
+    end = len(ids) if closing < 0 else bisect_left(range(len(ids)), closing, key=length)
+    return start, max(end, start + 1)

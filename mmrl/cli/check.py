@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from mmrl.cli.audit import RewardAudit
 from mmrl.cli.planning import plan, print_estimate
 from mmrl.config.schema import Config
 from mmrl.config.stages import stages_of
@@ -31,6 +30,8 @@ from mmrl.rollout.loader import sweep
 from mmrl.rollout.recorded import ideal_episode
 from mmrl.rollout.single_turn import refuse_single_turn_settings
 from mmrl.rollout.transcript import Transcript
+from mmrl.run.token_limit import fit_token_limit
+from mmrl.scoring.audit import RewardAudit
 from mmrl.scoring.scorer import Scorer, find_answer, has_judge
 from mmrl.scoring.session import Session
 
@@ -86,6 +87,7 @@ class _Checker:
         self._training, self._evaluation = open_sources(config, self._router)
         refuse_single_turn_settings(config, self._training)
         self._family = load_family(config.model)
+        fit_token_limit(config, [*self._training, *self._evaluation], self._family, warns=False)
         check_stage(config, self._family)
 
     def run(self, picture_name: str) -> int:
@@ -133,7 +135,7 @@ class _Checker:
             except UserError as error:
                 report(f"{prompt.sample.origin}: {error}")
                 continue
-            findings.audit.add(prompt, target)
+            findings.audit.add(prompt.sample, prompt.context, target)
             findings.prompt_tokens.append(len(prompt.segment))
             if target is not None:
                 findings.target_tokens.append(len(self._family.tokenizer.encode(target, add_special_tokens=False)))

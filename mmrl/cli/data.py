@@ -58,7 +58,11 @@ def write_recipe(
 
 
 def _write_rows(samples: Iterable[Sample], path: Path) -> None:
-    count = write_samples(samples, path)
+    def checked() -> Iterator[Sample]:
+        yield from samples
+        refuse_an_input(path)  # only now is it known which files the recipe has read
+
+    count = write_samples(checked(), path)
     print(printable(f"Wrote {count:,} rows to {path}."))
 
 

@@ -27,6 +27,7 @@ from mmrl.data.writing import check_destination, row_for, write_rows
 from mmrl.distributed.cluster import Cluster
 from mmrl.evaluation import chosen_checkpoint, load_actor
 from mmrl.rollout.predictions import predictions
+from mmrl.rollout.written_with import stamped
 
 
 def filter_rows(
@@ -53,7 +54,7 @@ def filter_rows(
     checkpoint = chosen_checkpoint(config, None, Cluster())
     samples = samples or config.rollout.group_size
     row_keys = RowKeys(config, checkpoint, samples, best)
-    load = cache(lambda: load_actor(config, checkpoint, router, Cluster()))
+    load = cache(lambda: load_actor(config, checkpoint, router, Cluster(), sources))
     with keeping_rows(output) as kept:
         keys = []
         for source, done in zip(sources, row_keys.already_kept(kept, sources), strict=True):
@@ -140,4 +141,4 @@ def _with_best_completion(row: Sample, group: Group, candidates: list[Completion
     winner = max(candidates, key=lambda completion: (completion.reward, -completion.length))
     if group.sample.labelled and not row.labelled:  # the completion answers a problem that the task made from the row
         row = replace(group.sample, verifier=row.verifier)
-    return replace(row, turns=winner.turns[:-1], completion=winner.text)
+    return stamped(replace(row, turns=winner.turns[:-1], completion=winner.text), group.context.frames)

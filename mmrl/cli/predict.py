@@ -15,7 +15,8 @@ from mmrl.data.writing import check_destination, row_for, write_rows
 from mmrl.distributed.cluster import Cluster, join
 from mmrl.prediction import Predictor, TrainedModel
 from mmrl.reporting.drawings import Drawings
-from mmrl.rollout.answers import CUT_OFF, ERROR_COLUMN, Watch
+from mmrl.rollout.answers import Watch
+from mmrl.rollout.written_with import CUT_OFF, ERROR_COLUMN
 
 
 @dataclass(frozen=True)

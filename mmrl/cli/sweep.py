@@ -25,6 +25,7 @@ from mmrl.data.digests import file_checksum
 from mmrl.run.checkpoints import Checkpoint
 from mmrl.run.epochs import with_epochs_as_steps
 from mmrl.run.resuming import moved_with_the_run
+from mmrl.run.token_limit import keep_token_limits
 
 _SEED = "train.seed"
 _PLAIN_VALUE = re.compile(r"[\w.+-]{1,24}", re.ASCII)
@@ -173,6 +174,7 @@ def _is_finished(run: PlannedRun) -> bool:
     if checkpoint is None:
         return False
     wanted = with_epochs_as_steps(run.config)
+    keep_token_limits(checkpoint, wanted)
     last_steps = f"stages.{len(wanted.stages) - 1}.train.steps"
     for key, (before, now) in differences(load_config(run.folder / "config.yaml"), wanted).items():
         has_moved = is_absolute_path(before) and is_absolute_path(now) and moved_with_the_run(checkpoint, before, now)

@@ -11,13 +11,16 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    SerializationInfo,
+    SerializerFunctionWrapHandler,
     field_validator,
+    model_serializer,
     model_validator,
 )
 
 from mmrl.config.other_trainers import DATA_KEYS
 from mmrl.config.relocation import is_absolute_path
-from mmrl.config.validation import SWITCH, AnchoredPath, ConfigSection
+from mmrl.config.validation import SWITCH, AnchoredPath, ConfigSection, without_unset
 from mmrl.core.errors import require
 from mmrl.core.sample import DECODE_TIMEOUT
 
@@ -49,13 +52,17 @@ class SourceConfig(ConfigSection):
     task_options: dict[str, Any] = Field(default_factory=dict)
     """Overrides the options under `tasks` for this source."""
     weight: PositiveFloat = 1.0
-    """Prompts are picked from the sources in proportion to their weights, whatever their sizes."""
+    """Prompts are picked from the sources in proportion to their weights, whatever their sizes; but see `epochs`."""
     weight_schedule: list[NonNegativeFloat] | None = Field(default=None, min_length=2)
     """Multiplies `weight` by these factors, which are spread evenly over the stage and interpolated linearly."""
     holdout: float = Field(default=0.0, ge=0, lt=1)
     """Moves this share of a training source's rows to evaluation."""
     holdout_seed: int = 0
     """Seeds the choice of the held-out rows."""
+
+    @model_serializer(mode="wrap")
+    def _leave_weight_unset(self, dump: SerializerFunctionWrapHandler, info: SerializationInfo) -> dict[str, Any]:
+        return without_unset(self, "weight", dump(self), info)
 
     def weight_at(self, progress: float) -> float:
         """Returns the scheduled weight once the share `progress` of the stage is done."""

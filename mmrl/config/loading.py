@@ -15,7 +15,7 @@ from mmrl.config.migration import migrate
 from mmrl.config.relocation import is_a_run, relocated, run_that_stored
 from mmrl.config.schema import STAGE_KEYS, Config, StageConfig
 from mmrl.config.stages import stages_of
-from mmrl.config.validation import AnchoredPath, anchored, validate, validate_given
+from mmrl.config.validation import KEEP_UNSET, AnchoredPath, anchored, validate, validate_given
 from mmrl.config.yaml_text import parse_yaml
 from mmrl.core.errors import UserError, located, suggestion
 from mmrl.core.registry import (
@@ -76,7 +76,7 @@ def read_values(given: ConfigLike) -> tuple[dict[str, Any], Path | None]:
         # Only these two are migrated. With all its sections the dump would pass for a stored config, and a setting
         # that the user chose would be dropped where it equals the preset's.
         migrated = migrate({"version": given.version, "algorithm": given.algorithm.own_settings()})
-        return given.model_dump() | migrated, None
+        return given.model_dump(context=KEEP_UNSET) | migrated, None
     if isinstance(given, Mapping):
         return migrate(copy.deepcopy(dict(given))), None
 
@@ -212,7 +212,7 @@ def _resolve_stages(config: Config) -> None:
             stage.config.train.learning_rate = config.train.learning_rate
         for section in ("data", "rollout", "algorithm", "train"):
             overridden_keys = set(getattr(overrides, section))
-            resolved = getattr(stage.config, section).model_dump(include=overridden_keys)
+            resolved = getattr(stage.config, section).model_dump(include=overridden_keys, context=KEEP_UNSET)
             setattr(overrides, section, resolved)
 
 

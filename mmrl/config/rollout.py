@@ -3,9 +3,19 @@
 from typing import Any, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
+from pydantic import (
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    SerializationInfo,
+    SerializerFunctionWrapHandler,
+    field_validator,
+    model_serializer,
+    model_validator,
+)
 
-from mmrl.config.validation import ConfigSection
+from mmrl.config.validation import ConfigSection, without_unset
 from mmrl.core.hosts import is_loopback
 
 _WHOLE_DISTRIBUTION = (
@@ -74,7 +84,7 @@ class RolloutConfig(ConfigSection):
     group_size: int = 8
     """This many completions are sampled for each prompt. The preset `explore` raises this for short answers."""
     max_new_tokens: PositiveInt = 256
-    """A completion, or one turn of an episode, is cut off after this many tokens."""
+    """A completion, or one turn of an episode, is cut off after so many tokens. Unset, it grows to fit the targets."""
     min_new_tokens: NonNegativeInt = 0
     """A completion cannot end before it has this many tokens."""
     max_turns: PositiveInt = 4
@@ -132,3 +142,7 @@ class RolloutConfig(ConfigSection):
         if self.server.overlap and self.backend != "server":
             raise ValueError("server.overlap needs `backend: server`, since the rollout must have GPUs of its own")
         return self
+
+    @model_serializer(mode="wrap")
+    def _leave_the_limit_unset(self, dump: SerializerFunctionWrapHandler, info: SerializationInfo) -> dict[str, Any]:
+        return without_unset(self, "max_new_tokens", dump(self), info)

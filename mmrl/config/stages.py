@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from mmrl.config.schema import Config, StageConfig
-from mmrl.config.validation import validate
+from mmrl.config.validation import KEEP_UNSET, validate
 
 _SEED_STRIDE = 1_000_003  # Each stage has its own seed, so that it does not repeat the random numbers of the last.
 
@@ -54,7 +54,7 @@ def stage_of_step(stages: Sequence[Stage], step: int) -> Stage:
 
 def _stage_values(config: Config, overrides: StageConfig) -> dict[str, Any]:
     """Returns the top level's values with a stage's keys on top."""
-    values = config.model_dump(exclude={"stages"})
+    values = config.model_dump(exclude={"stages"}, context=KEEP_UNSET)
     for section in ("data", "rollout", "train"):
         values[section] |= getattr(overrides, section)
     if "steps" in overrides.train and "epochs" not in overrides.train:

@@ -5,7 +5,7 @@ import reprlib
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, SerializationInfo, ValidationError
 from pydantic_core import ErrorDetails
 
 from mmrl.core.errors import UserError
@@ -14,10 +14,23 @@ from mmrl.core.section import Section
 _Model = TypeVar("_Model", bound=BaseModel)
 
 
+KEEP_UNSET = "keep unset"
+
+
 class FileText(str):
     """A string that remembers the folder of the file it came from, in case it turns out to be a path."""
 
     folder: Path
+
+
+def without_unset(section: BaseModel, key: str, values: dict[str, Any], info: SerializationInfo) -> dict[str, Any]:
+    """Serialises a section with a key whose default follows from the data.
+
+    A dump that is to be validated again, as a stage's is, has the context KEEP_UNSET and so leaves the key unset.
+    """
+    if info.context == KEEP_UNSET and key not in section.model_fields_set:
+        values.pop(key, None)
+    return values
 
 
 def anchored(path: Any) -> Any:

@@ -88,6 +88,11 @@ def scored_part(group: Group) -> Group:
     return replace(group, completions=[completion for completion in group.completions if not completion.unscored])
 
 
+def sampled_part(group: Group) -> Group:
+    """Returns the group with only the completions that the model wrote."""
+    return replace(group, completions=[completion for completion in group.completions if not completion.given])
+
+
 def mean_accuracy(group: Group) -> float:
     """Returns the mean accuracy of the scored completions that the model wrote, or 0 if there are none."""
     accuracies = [completion.accuracy for completion in scored_part(group).completions if not completion.given]

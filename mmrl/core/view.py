@@ -25,3 +25,4 @@ class ViewResult:
     answer_start: int = 0  # the place among those of the first token after its reasoning
     text: str | None = None  # of a continued view: its reasoning, and then the new answer
     accuracy: float | None = None  # of that new answer. It is None if there was no reasoning, or no score.
+    answer_end: int | None = None  # the place after its answer's last token, so before `</answer>` and the end token

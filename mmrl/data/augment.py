@@ -5,7 +5,6 @@ the resized pictures, where they cost little and are not averaged away.
 """
 
 import math
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from random import Random
@@ -19,26 +18,15 @@ from mmrl.config.data import AugmentationConfig
 from mmrl.core.console import notice
 from mmrl.core.group import Context
 from mmrl.core.move import Move, Rectangle
-from mmrl.core.reward import reward_uses
 from mmrl.core.sample import Sample
 from mmrl.core.task import Task
 from mmrl.core.video import ResizedMedia
+from mmrl.data import directions
 
 _MOVES = ("flip", "crop", "scale")
 _CROP_ATTEMPTS = 10  # to find one that the task takes, such as one that keeps a grounding row's object whole
 _LARGEST_NOISE = 0.25  # the standard deviation at strength 1, as a share of white
 _LARGEST_BLUR = 0.01  # the standard deviation at strength 1, as a share of the longer side
-# An underscore counts as a space, since class names have them.
-_SIDE = re.compile(
-    r"(?<![a-z])(?:(?:top|bottom|upper|lower)?(?:left|right)|(?:north|south)?(?:east|west)|(?:counter|anti)?clockwise)"
-    r"(?:most|wards?|hand|ern)?(?![a-z])|[左右]|[顺逆]时针",
-    re.IGNORECASE,
-)
-_PLACE = re.compile(
-    r"(?<![a-z])(?:top|bottom|upper|lower|middle|cent(?:re|er|ral)|corner|edge|half)(?:most)?(?![a-z])|[上下中角]",
-    re.IGNORECASE,
-)
-_COORDINATES = re.compile(r"[\[(]\s*[\d.]+\s*,\s*[\d.]+|<(?:box|point)|\bx1?\s*=\s*\"?\d")
 
 
 class Augmenter:
@@ -53,9 +41,11 @@ class Augmenter:
         for augmentation, rng in self._chosen(seed):
             if augmentation.name not in _MOVES or not (sample.images or sample.videos):
                 continue
-            obstacle = _obstacle(sample, augmentation.name, context)
+            obstacle = _unmoved_part(sample, context)
             moved = None if obstacle else _moved(sample, task, context, augmentation, rng)
-            if moved is None:
+            if moved is not None:
+                obstacle = directions.obstacle(moved, is_flip=augmentation.name == "flip")
+            if moved is None or obstacle:
                 self._report(sample, augmentation.name, obstacle or f"task {sample.task} cannot move its label")
             else:
                 sample = moved
@@ -88,35 +78,13 @@ class Augmenter:
             notice(f"data.augment: {sample.origin} and rows like it get no {name}, since {reason}.")
 
 
-def _obstacle(sample: Sample, name: str, context: Context) -> str | None:
-    """Returns why something besides the label would no longer fit the moved images, or None."""
-    options = context.options
-    if sample.videos or sample.search_pages:
-        return "its videos or search pages would not move"
+def _unmoved_part(sample: Sample, context: Context) -> str | None:
+    """Returns what besides its text would no longer fit the moved images, or None."""
     if sample.completion is not None:
         return "its `completion` would not move"
     if any(sample.extra.get(column) not in (None, "") for column in ("mirrored_answer", "mirrored_question")):
         return "its `mirrored_answer` would not move"
-    if any(use.name == "closer_look" and use.arguments["region"] for use in reward_uses(options)):
-        return "the region that closer_look asks for would not move"
-    asked = [sample.question, *(message.content for message in sample.messages), *sample.choices]
-    if any(_COORDINATES.search(text) for text in asked):
-        return "its text holds coordinates"
-    wordings = [sample.system or "", options.instruction or "", *options.prompts]
-    text = "\n".join([*asked, *wordings, *_texts_in(sample.answer)])
-    if _SIDE.search(text):
-        return "its text says left or right"
-    if name != "flip" and _PLACE.search(text):
-        return "its text names a place in the image"
-    return None
-
-
-def _texts_in(label: Any) -> list[str]:
-    if isinstance(label, dict):
-        label = list(label.values())
-    if isinstance(label, list | tuple):
-        return [text for item in label for text in _texts_in(item)]
-    return [label] if isinstance(label, str) else []
+    return directions.unmoved_part(sample, context.options)
 
 
 def _moved(

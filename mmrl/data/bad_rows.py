@@ -12,9 +12,13 @@ _FIRST_LOOK = 200
 
 
 def first_look(source: Source) -> list[int]:
-    """Returns the indices of evenly spaced rows."""
-    count = min(len(source), _FIRST_LOOK)
-    return [number * len(source) // count for number in range(count)]
+    return evenly_spaced(len(source), _FIRST_LOOK)
+
+
+def evenly_spaced(length: int, most: int) -> list[int]:
+    """Returns indices from all over a list, since a file may be sorted."""
+    count = min(length, most)
+    return [number * length // count for number in range(count)]
 
 
 class BadRows:

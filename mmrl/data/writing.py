@@ -66,7 +66,6 @@ def write_rows(rows: Iterable[dict[str, Any]], path: Path) -> int:
             count = _write_json_list(rows, partial)
         else:
             count = _write_json_lines(rows, partial)
-        refuse_an_input(path)
         partial.replace(path)
     except OSError as error:
         raise UserError(f"cannot write {path} ({error.strerror})") from None

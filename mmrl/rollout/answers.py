@@ -17,12 +17,10 @@ from mmrl.data.images import load_image
 from mmrl.data.source import Source
 from mmrl.rollout.actor import Actor
 from mmrl.rollout.predictions import predictions
+from mmrl.rollout.written_with import CUT_OFF, ERROR_COLUMN, LABEL_COLUMN, stamped
 from mmrl.scoring.judge import Judge
 from mmrl.scoring.scorer import find_answer
 
-ERROR_COLUMN = "prediction_error"
-LABEL_COLUMN = "input_answer"
-CUT_OFF = "the completion was cut off at rollout.max_new_tokens"
 # Gets a row's number, its group with the media that the model saw, and the row that is written for it.
 Watch = Callable[[int, Group, Sample], None]
 
@@ -62,7 +60,8 @@ def predicted_rows(
             rows = {}
             with actor.cluster.sync_errors(), plugin_code():
                 for number, group in batch.items():
-                    rows[number] = _predicted_row(source.sample(number), group, actor.tasks[group.sample.task])
+                    row = _predicted_row(source.sample(number), group, actor.tasks[group.sample.task])
+                    rows[number] = stamped(row, group.context.frames)
                     if watch:
                         watch(number, group, rows[number])
             rows = actor.cluster.merge(rows)

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from mmrl.algorithms.advantages import step_advantages
 from mmrl.algorithms.method import Method, RolloutBatch, Services, TokenScorerLike
-from mmrl.core.group import Group
+from mmrl.core.group import Group, sampled_part
 from mmrl.core.task import has_score_batch
 from mmrl.core.trajectory import RolloutGroup, SampleIndex, without_unscored
 from mmrl.rollout.actor import Actor
@@ -112,9 +112,9 @@ class Collector:
                 method.restore(method_states[method.state_key])
 
     def _set_advantages(self, batch: RolloutBatch) -> None:
-        """A completion that has no scored one to be compared with keeps an advantage of 0."""
+        """A completion that has no scored one to be compared with keeps an advantage of 0, and so does a given one."""
         cluster = self._actor.cluster
-        groups = [group for group in batch.scored_groups if len(group.completions) > 1]
+        groups = [group for group in map(sampled_part, batch.scored_groups) if len(group.completions) > 1]
         with cluster.sync_errors():
             advantages = step_advantages(groups, self._config.algorithm)
         # A plugin's advantage may be random, and each rank has its own seed.

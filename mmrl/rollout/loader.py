@@ -1,6 +1,6 @@
 """Loads prepared prompts: from the mixture of sources for training, or from one source in order."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
 from random import Random
@@ -58,7 +58,10 @@ class PromptLoader:
         bad_rows: BadRows,
         cluster: Cluster,
         methods: Sequence[Method],
+        watch: Callable[[Source, int], None],
     ) -> None:
+        """`watch` gets every row that is picked, on the main rank."""
+        self._watch = watch
         self._sources = sources
         self._family = family
         self._config = config
@@ -83,6 +86,8 @@ class PromptLoader:
                 source, row = mixture.draw()
                 index = SampleIndex(key=sum(mixture.drawn), source=source, index=row, progress=progress)
                 picked.append(index)
+                if self._cluster.is_main:
+                    self._watch(self._sources[source], row)
                 indices[index.key] = index
                 rows_tried[index.key] = mixture.drawn[source]
             local_errors = {}

@@ -31,6 +31,7 @@ from mmrl.models.family import Family
 from mmrl.models.sharing_family import SharingFamily
 from mmrl.rollout.conversation import compose
 from mmrl.rollout.recorded import ideal_episode, recorded_episode
+from mmrl.rollout.review import Reviewer
 from mmrl.rollout.single_turn import single_turn_problem
 from mmrl.rollout.tool_offer import ToolOffer
 from mmrl.rollout.transcript import Transcript
@@ -51,6 +52,7 @@ class PromptPreparer:
         self._methods = [method for method in methods if type(method).demonstration is not Method.demonstration]
         self._single_turn_problem = single_turn_problem(config) if training else None
         self._augmenter = Augmenter(config.data.augment if training else [])
+        self._reviewer = Reviewer()
         self._follows_template = config.data.prompt_version >= 3
         self._tool_offer = ToolOffer(family, in_own_format=self._follows_template)
         self._workers = _tokenising_workers(family, config)
@@ -211,6 +213,8 @@ class PromptPreparer:
         """Returns the first right completion that one of the algorithm's methods wants for this prompt."""
         if not self._methods:
             return None
+        if self._config.algorithm.supervised and sample.completion is not None:
+            sample = self._reviewer.reviewed(task, sample, context)
         family = self._family
         think_opened = opens_thinking(family.chat_text(messages, options=template))
         transcript = Transcript(family, self._config, media, template)

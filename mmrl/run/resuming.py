@@ -108,7 +108,9 @@ def refuse_changes(
     changes = []
     for key, (before, now) in differences(old, new).items():
         are_paths = is_absolute_path(before) and is_absolute_path(now)
-        if is_under(key, sections) and not (are_paths and is_move(key, before, now)):
+        # Where a recipe has come to choose for itself, its rows show whether that made a difference.
+        has_new_default = ".recipe." in key and (before, now) == (None, "auto")
+        if is_under(key, sections) and not has_new_default and not (are_paths and is_move(key, before, now)):
             changes.append(f"{place}{key} was {before!r}")
     if changes:
         raise UserError(

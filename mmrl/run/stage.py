@@ -15,6 +15,7 @@ from mmrl.data.routing import Router
 from mmrl.data.source import open_sources
 from mmrl.data.source_record import SourceRecord
 from mmrl.learner.token_scorer import TokenScorer
+from mmrl.models.family import Family
 from mmrl.rollout.actor import Actor, check_stage
 from mmrl.rollout.collector import Collector
 from mmrl.rollout.loader import PromptLoader
@@ -24,6 +25,8 @@ from mmrl.rollout.supervised import SupervisedCollector
 from mmrl.run.checkpoints import Checkpoint
 from mmrl.run.health import Health
 from mmrl.run.row_changes import check_rows, trained_rows_among
+from mmrl.run.row_warnings import SharedMedia, warn_of_labels
+from mmrl.run.token_limit import fit_token_limit
 from mmrl.scoring.constants import ConstantAnswers
 from mmrl.scoring.evaluation_metrics import evaluation_metrics
 
@@ -40,6 +43,8 @@ class StageRun:
         self.router = router.with_options(stage.config.tasks)
         self.sources, self.eval_sources = open_sources(stage.config, self.router, splits=splits)
         self._check_rows()
+        warn_of_labels(stage.config, [*self.sources, *self.eval_sources])
+        self._shared_media = SharedMedia(self.sources, self.eval_sources)
         self._constants = ConstantAnswers(router.tasks)
         self.records = [SourceRecord.of(source) for source in self.sources]
 
@@ -69,7 +74,9 @@ class StageRun:
     def begin(self, actor: Actor) -> None:
         self.actor = actor.for_stage(self.config, self.router)
         methods = methods_of(self.config)
-        loader = PromptLoader(self.sources, actor.family, self.config, self.bad_rows, actor.cluster, methods)
+        loader = PromptLoader(
+            self.sources, actor.family, self.config, self.bad_rows, actor.cluster, methods, self._shared_media.watch
+        )
         self.collector = _collector_class(self.config)(self.actor, loader, methods, TokenScorer(self.actor))
 
 
@@ -92,6 +99,12 @@ class Stages:
     @property
     def total_steps(self) -> int:
         return [self.current, *self._upcoming][-1].stage.end
+
+    def fit_token_limits(self, config: Config, family: Family) -> None:
+        """Writes each stage's limit into the run's config too, which stores it."""
+        for run in [self.current, *self._upcoming]:
+            if fit_token_limit(run.config, [*run.sources, *run.eval_sources], family) and config.stages:
+                config.stages[run.stage.number].rollout["max_new_tokens"] = run.config.rollout.max_new_tokens
 
     def use_edited(self, config: Config, actor: Actor) -> None:
         """Goes on from the same place with another config's settings. If that raises UserError, nothing has changed."""

@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from statistics import fmean
-from typing import TypeVar
 
 from PIL.Image import Image
 
@@ -16,13 +15,13 @@ from mmrl.core.episode import context_of
 from mmrl.core.group import Completion, Context, Group
 from mmrl.core.sample import Sample
 from mmrl.core.task import Task, makes_problems
+from mmrl.data.bad_rows import evenly_spaced
 from mmrl.data.digests import canonical
 from mmrl.data.images import LazyImage
 from mmrl.scoring.metrics import split
 from mmrl.scoring.scorer import Scorer, has_judge
 from mmrl.scoring.session import Session
 
-_Item = TypeVar("_Item")
 _CANDIDATES = 5
 _TRIAL_ROWS = 100  # on which a candidate is tried. Only the winner is scored on all.
 _NUMBER = re.compile(r"(?<![\w.])\d+(?:\.\d+)?(?![\w.])")
@@ -86,7 +85,7 @@ def best_constant(
             scorer.score([trial], [False], with_rewards=False)
         return completions
 
-    trial_rows = _spread(rows, _TRIAL_ROWS)
+    trial_rows = [rows[place] for place in evenly_spaced(len(rows), _TRIAL_ROWS)]
     tried: dict[str, list[float]] = {}
 
     def earned(text: str) -> float:
@@ -95,7 +94,8 @@ def best_constant(
         return fmean(tried[text])
 
     common = [target for target, count in Counter(targets).most_common(_CANDIDATES) if count > 1]
-    best = max([*common, *_spread(targets, _CANDIDATES)][:_CANDIDATES], key=earned)
+    others = [targets[place] for place in evenly_spaced(len(targets), _CANDIDATES)]
+    best = max([*common, *others][:_CANDIDATES], key=earned)
     has_partial_credit = any(0 < accuracy < 1 for accuracies in tried.values() for accuracy in accuracies)
     if has_partial_credit:
         best = max([best, *_with_best_numbers(targets, earned)], key=earned)
@@ -141,9 +141,3 @@ def _with_images(group: Group, task: Task) -> Sample:
         return sample
     pairs = zip(sample.images, group.context.frames, strict=False)
     return replace(sample, images=[LazyImage(image, frame.size, {}) for image, frame in pairs])
-
-
-def _spread(items: Sequence[_Item], count: int) -> list[_Item]:
-    """Returns evenly spaced items, since a file may be sorted."""
-    count = min(count, len(items))
-    return [items[number * len(items) // count] for number in range(count)]

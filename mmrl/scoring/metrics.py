@@ -3,10 +3,9 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from statistics import fmean
 
-from mmrl.core.group import Completion, Group, is_flat, is_right, scored_part
+from mmrl.core.group import Completion, Group, is_flat, is_right, sampled_part, scored_part
 from mmrl.core.tool import tool_uses
 from mmrl.core.turns import calls, has_working_call
 
@@ -30,7 +29,7 @@ def training_metrics(groups: Sequence[Group]) -> dict[str, float]:
     given_count = sum(1 for completion in completions if completion.given)
     has_sampled = given_count < len(completions)
     if has_sampled:
-        groups = [_without_given(group) for group in groups]
+        groups = [sampled_part(group) for group in groups]
 
     metrics = _training_means(groups, _common_columns, has_sampled)
     for source, source_groups in split(groups, lambda group: group.sample.source).items():
@@ -151,11 +150,6 @@ def _episode_columns(groups: Sequence[Group]) -> Columns:
 
 def _completions(groups: Sequence[Group]) -> list[Completion]:
     return [completion for group in groups for completion in group.completions]
-
-
-def _without_given(group: Group) -> Group:
-    sampled = [completion for completion in group.completions if not completion.given]
-    return replace(group, completions=sampled)
 
 
 def _flat_share(groups: Sequence[Group]) -> float:

@@ -1,5 +1,6 @@
 """Every preset learns, and every option has its effect, in whole training steps."""
 
+import itertools
 import math
 import random
 from pathlib import Path
@@ -176,6 +177,30 @@ def test_an_injected_target_teaches_an_answer_that_is_never_sampled():
     )
     found = [mmrl.train(make_config(*run, f"algorithm.inject_target={on}", f"output=run-{on}")) for on in (False, True)]
     assert [each.metrics[-1]["eval/accuracy"] for each in found] == [0, 1]
+
+
+@mmrl.register_task("weak_boxes")
+class WeakBoxes(mmrl.Task):
+    def __init__(self):
+        self.ious = itertools.cycle([0.10, 0.15, 0.20, 0.25])
+
+    def find_answer(self, reply, sample, context):
+        return "target" if context.completion.given else "sample"
+
+    def verify(self, answer, sample, context):
+        return 1.0 if answer == "target" else next(self.ious)
+
+
+@pytest.mark.parametrize("settings", ["scale=group", "scale=mean", "name=reinforce_pp", "advantage=dgpo"])
+def test_an_injected_target_stays_out_of_the_baseline(settings):
+    steps = []
+    for on in False, True:
+        run = "data.train.0.task=weak_boxes", f"algorithm.{settings}", f"algorithm.inject_target={on}", f"output={on}x"
+        steps.append(
+            [[each.advantage for each in group.completions] for group in mmrl.Trainer(make_config(*run)).step()]
+        )
+    for plain, (*samples, target) in zip(*steps, strict=True):
+        assert samples == plain and min(samples) < 0 < max(samples) <= target
 
 
 def test_an_empty_thought_in_a_target_earns_no_format_reward():

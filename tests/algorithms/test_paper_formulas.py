@@ -55,7 +55,7 @@ def random_scores(seed=0):
 
 def test_trust():
     accuracies, values = random_scores()
-    accuracies[0] = 1
+    accuracies[:2] = [[1], [0]]
     batch = batch_of(accuracies, values, progress=0.4)
     Trust(make_config("algorithm.trust.reward=length")).before_advantages(batch)
     gammas = np.ones(12)
@@ -63,6 +63,7 @@ def test_trust():
         if 0 < right.sum() < 6:
             gammas[row] = min(1, np.exp(values[row, right].mean() - values[row, ~right].mean()))
     assert 1 < (gammas < 1).sum() < 11
+    gammas[:2] = 0  # a group that is all right or all wrong gets no thinking reward
     assert rewards_of(batch) == close(accuracies + 0.3 * gammas[:, None] * np.exp(-0.4) * values)
 
 
@@ -217,12 +218,35 @@ def test_a_mirror_swaps_the_sides_in_the_image_the_question_and_the_label():
 
 
 @pytest.mark.parametrize(
+    ("question", "answer", "is_mirrored"),
+    [
+        ("Is the cat to the left of the dog?", "yes", True),
+        ("Is it on the left or the right?", "left", True),
+        ("What is in his right hand?", "a cup", True),
+        ("猫在左边吗", "是", True),
+        ("Which way does it turn?", "clockwise", False),
+        ("Where does it head?", "east", False),
+        ("Where is it?", "at 3 o'clock", False),
+        ("Where is it?", "(12, 40)", False),
+        ("How many apples are left?", "3", False),
+        ("Is that a right angle?", "yes", False),
+        ("Pick the right answer.", "cat", False),
+        ("Где кошка?", "слева", False),
+    ],
+)
+def test_a_row_is_mirrored_only_if_swapping_left_and_right_keeps_it_true(question, answer, is_mirrored):
+    assert (obstacle(Sample(task="vqa", images=[noise(8, 4)], question=question, answer=answer)) is None) == is_mirrored
+
+
+@pytest.mark.parametrize(
     ("task", "question", "extra", "expected"),
     [
         ("vqa", "On the left?", {"mirrored_answer": None, "mirrored_question": ""}, ("On the right?", "yes")),
         ("vqa", "On the left?", {"mirrored_answer": "no", "mirrored_question": "Left?"}, ("Left?", "no")),
         ("vqa", "Clockwise?", {"mirrored_answer": "no"}, ("Clockwise?", "no")),
         ("vqa", "On the left?", {"mirrored_answer": "no"}, "needs a `mirrored_question`"),
+        ("vqa", "A cat?", {"trace": ["Look to the left."]}, "may name a side"),
+        ("vqa", "A cat?", {"trace": ["Look to the left."], "mirrored_answer": "no"}, "may name a side"),
         ("grounding", "The cat", {}, "needs a `mirrored_answer`"),
     ],
 )

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,6 +13,8 @@ from PIL import Image
 import mmrl
 from helpers import make_config, noise
 from mmrl import Message, Trainer, UserError, View
+from mmrl.algorithms.second_view import _answer_span
+from mmrl.models.loading import load_family
 from mmrl.run.checkpoints import Checkpoint
 from other_models import llava, saved
 from stock import model_with_merges, nudge, stock_logprobs, stock_models
@@ -178,3 +181,19 @@ def test_a_wrong_view_is_named(views, message):
 def test_a_task_that_uses_the_name_views_for_something_else_still_trains(own, capsys):
     assert scripted(["10", "01"], **with_views(own)).train().metrics[-1]["grad_norm"] > 0
     assert capsys.readouterr().err.count("`views` of task viewed is ignored") == 1
+
+
+@pytest.mark.parametrize(
+    ("text", "is_ended", "expected"),
+    [
+        ("<think>So.</think><answer>B</answer>", True, "B"),
+        ("<think>So.</think>\n<answer>a cat</answer>\n", False, "a cat"),
+        ("<think>So.</think>7", True, "7"),
+        ("<think>So.</think><answer>cut", False, "cut"),
+    ],
+)
+def test_cares_likelihood_is_over_the_answer_without_its_closing_tag_or_the_end_token(text, is_ended, expected):
+    family = load_family(make_config().model)
+    ids = family.encode_reply(text)[: None if is_ended else -1]
+    start, end = _answer_span(SimpleNamespace(ids=ids, truncated=not is_ended), family)
+    assert family.tokenizer.decode(ids[start:end]) == expected

@@ -165,13 +165,15 @@ def test_a_prompt_that_lists_its_own_tools_as_deepeyes_does(pictures, capsys):
 
 
 @mmrl.register_recipe("hidden_colours")
-def hidden_colours(count: int = 16):
+def hidden_colours(count: int = 16, is_recorded: bool = False):
     """The colour shows only in what `peek` returns."""
     for number in range(count):
         answer = ["red", "blue"][number % 2]
         turns = [mmrl.Turn("assistant", call("peek")), mmrl.Turn("tool", "", [swatch(answer)])]
-        recorded = {"turns": turns, "completion": answer} if number % 4 < 2 else {"completion": "grey"}
-        yield Sample(task="vqa", question="Colour?", answer=answer, **recorded)
+        if is_recorded and number % 4 >= 2:
+            yield Sample(task="vqa", question="Colour?", completion="grey")
+        else:
+            yield Sample(task="vqa", question="Colour?", answer=answer, turns=turns, completion=answer)
 
 
 def swatch(colour):
@@ -186,6 +188,7 @@ def peek(sample, context):
 
 def test_a_cold_start_teaches_the_call_and_rl_teaches_to_make_it():
     cold_start = {"algorithm": {"name": "sft"}, "train": {"steps": 60, "learning_rate": 3e-3}}
+    cold_start["data"] = {"train": [{"recipe": {"name": "hidden_colours", "is_recorded": "true"}}]}
     stages = f"stages={[cold_start, {'train': {'steps': 12, 'learning_rate': 3e-4}}]}"
     data = "data={train: [{recipe: hidden_colours}], eval: [{recipe: {name: hidden_colours, count: 4}}]}"
     overrides = "tasks.vqa={tools: [peek], instruction: ''}", "rollout={max_new_tokens: 60, group_size: 8}"

@@ -1,8 +1,11 @@
 """COCO, RefCOCO, VOC and YOLO."""
 
+import importlib.metadata
 import json
 import os
 import pickle
+import typing
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +13,8 @@ import pytest
 from PIL import Image, ImageOps
 
 from helpers import converted, make_config, noise, run_cli
-from mmrl import Trainer
+from mmrl import Trainer, UserError
+from mmrl.core.registry import RECIPES
 from mmrl.data.images import load_image
 from mmrl_recipes._headers import stored_shape
 
@@ -213,3 +217,40 @@ def test_yolo_keypoints_and_labels_without_an_image():
     Path("labels/a.txt").write_text("0 0.5 0.5 0.2 0.2 0.1 0.1 0.9 0.9")
     rows, said = converted(*recipe)
     assert (rows[0]["answer"][0]["box"], "left out 1 label files without an image" in said) == ([80, 40, 120, 60], True)
+
+
+def voc_with_lists(**lists):
+    for folder in "Annotations", "ImageSets/Main":
+        Path("voc", folder).mkdir(parents=True)
+    box = "<bndbox><xmin>1</xmin><ymin>1</ymin><xmax>9</xmax><ymax>9</ymax></bndbox>"
+    for name in "abcd":
+        Image.new("RGB", (20, 20)).save(f"voc/Annotations/{name}.png")
+        Path(f"voc/Annotations/{name}.xml").write_text(f"<annotation><object><name>x</name>{box}</object></annotation>")
+    for split, names in lists.items():
+        Path(f"voc/ImageSets/Main/{split}.txt").write_text("\n".join(names))
+
+
+@pytest.mark.parametrize(
+    ("lists", "taken"),
+    [
+        ({"train": "a", "val": "b", "trainval": "ab", "test": "cd"}, "a"),
+        ({"trainval": "abc", "val": "c", "test": "d"}, "ab"),
+        ({"test": "d"}, "abc"),
+        ({}, "abcd"),
+    ],
+)
+def test_voc_without_a_split_takes_no_held_out_image(lists, taken):
+    voc_with_lists(**lists)
+    assert "".join(row["id"] for row in converted("voc", "root=voc")[0]) == taken
+    assert len(converted("voc", "root=voc", "split=null")[0]) == 4
+
+
+def test_every_recipe_takes_its_paths_as_text():
+    voc_with_lists()
+    assert list(RECIPES.get("voc")("voc")) == list(RECIPES.get("voc")(root=Path("voc")))
+    Path("empty").mkdir()
+    for entry in importlib.metadata.entry_points(group="mmrl.recipes"):
+        paths = [name for name, hint in typing.get_type_hints(entry.load()).items() if "Path" in str(hint)]
+        if paths:
+            with suppress(UserError):  # and no AttributeError
+                list(entry.load()(**dict.fromkeys(paths, "empty")))

@@ -20,6 +20,8 @@ from rank_cases import saved_weights
 
 BOX = [30, 20, 90, 50]
 MOVES = ["flip", "crop", "scale"]
+TWO = [{"label": "dog", "box": [1, 1, 9, 9]}, {"label": "cat", "box": [20, 1, 29, 9]}]
+LEFT_OF = {"subject": 0, "predicate": "leftOf", "object": 1}
 
 
 def scene(box=BOX, size=(200, 100)):
@@ -42,7 +44,7 @@ def augmenter(*names, strength=0.6):
 def moved(names, task, seed=0, options=None, **fields):
     sample = Sample(**{"task": task, "images": [scene()], "question": "the bar"} | fields)
     plugin = TASKS.get(task)()
-    result = augmenter(*names).moved(sample, plugin, Context(plugin.Options(**options or {})), str(seed))
+    result = augmenter(*names).moved(sample, plugin, Context(plugin.Options(**options or sample.verifier)), str(seed))
     return None if result is sample else result
 
 
@@ -94,6 +96,15 @@ def test_points_regions_and_the_right_image_move():
         ("flip", "vqa", {"answer": "right"}),
         ("flip", "vqa", {"answer": "A", "choices": ["clockwise", "still"]}),
         ("flip", "vqa", {"answer": "a bar", "question": "What is in [30, 20, 90, 50]?"}),
+        *(("flip", "vqa", {"answer": text}) for text in ["3 o'clock", "eastbound", "(40, 25)", "30, 20, 90, 50", "L"]),
+        *(("flip", "grounding", {"question": text}) for text in ["the second dog", "der Hund links", "собака слева"]),
+        ("flip", "vqa", {"answer": "red", "extra": {"trace": ["Look left."]}}),
+        ("flip", "scene_graph", {"answer": {"objects": TWO, "relations": [LEFT_OF]}}),
+        ("flip", "structured", {"answer": {"left_colour": "red"}, "verifier": {"fields": {"left_colour": "answer"}}}),
+        *(
+            ("flip", "structured", {"answer": {"a": "red"}, "verifier": {"fields": {"a": {"kind": "answer"} | more}}})
+            for more in [{"description": "The colour on the right."}, {"choices": ["red", "west"]}]
+        ),
         ("flip", "ocr", {"answer": "TOTAL"}),
         ("crop", "ocr", {"answer": "TOTAL"}),
         ("flip", "gui_action", {"answer": {"action": "click", "box": BOX}}),
@@ -115,6 +126,7 @@ def test_a_move_that_could_make_the_row_false_is_left_out_and_named(name, task, 
 
 def test_a_word_that_only_holds_a_side_does_not_stop_a_flip():
     assert moved(["flip"], "grounding", answer=BOX, question="the bright, upright leftover at least")
+    assert moved(["flip"], "grounding", answer=str(BOX), extra={"file": "left/1.jpg", "bbox": "[30, 20, 60, 30]"})
 
 
 @pytest.mark.parametrize("name", ["colour", "noise", "blur"])

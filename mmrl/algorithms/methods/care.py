@@ -31,7 +31,7 @@ class Care(Method):
             pairs = zip(group.view().completions, views, strict=True)
             scored = [(completion, view) for completion, view in pairs if not completion.unscored]
             accuracies = [completion.accuracy for completion, _ in scored]
-            likelihoods = [math.exp(fmean(view.logprobs[view.answer_start :])) for _, view in scored]
+            likelihoods = [math.exp(fmean(view.logprobs[view.answer_start : view.answer_end])) for _, view in scored]
             for (completion, _), bonus in zip(scored, bonuses(accuracies, likelihoods, settings), strict=True):
                 set_part(completion, "care_bonus", bonus)
 

@@ -5,7 +5,7 @@ The words left and right change places in its question, its choices and its labe
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,11 +15,21 @@ from mmrl.algorithms.advantages import advantages
 from mmrl.algorithms.method import Method, RolloutBatch, Services
 from mmrl.algorithms.reward_parts import add_to_advantages
 from mmrl.core.group import Group, is_right, mean_accuracy, scored_part
-from mmrl.core.reward import reward_uses
 from mmrl.core.sample import Sample
 from mmrl.core.trajectory import RolloutGroup, without_unscored
+from mmrl.data import directions
 
 _SIDE = re.compile(r"\b(?:left|right)(?=\b|most\b|wards?\b)|[左右]", re.IGNORECASE)
+# "Right" also means correct, and "left" remaining. Only in these settings are they surely sides.
+_SURE_SIDE = re.compile(
+    r"^\W*(?:(?:left|right)(?:most|wards?)?|[左右][边侧]?)\W*$"
+    r"|\b(?:left|right)(?:most\b|wards?\b|(?= of\b| sides?\b|[- ]hand\b| or (?:the )?(?:left|right)\b))"
+    r"|(?:(?<=left or )|(?<=right or ))(?:left|right)\b"
+    r"|\b(?:(?:on|to|from|at|in|towards?) (?:the|its|his|her|their|your)|top|bottom|upper|lower|far|facing|pointing)"
+    r"[- ](?:left|right)\b(?! (?:answer|option|choice|order|place|position|way|direction|angle|triangle|time))"
+    r"|(?<![左右])[左右][边侧面方上下]",
+    re.IGNORECASE,
+)
 _OTHER_SIDE = {"left": "right", "right": "left", "左": "右", "右": "左"}
 _PENALTY = "mirror_penalty"  # the name under which a completion's `parts` hold it
 _TASKS_WITH_WORDS_FOR_LABELS = ("vqa", "video_qa", "counting")
@@ -37,7 +47,7 @@ class Mirroring(Method):
         with batch.clock("data"), actor.cluster.sync_errors():
             for group in groups:
                 sample = group.prompt.sample
-                reason = obstacle(sample) or _episode_obstacle(sample, group.prompt.context.options)
+                reason = obstacle(sample) or directions.unmoved_part(sample, group.prompt.context.options)
                 if reason:
                     self.warn_once(
                         f"algorithm.mirror leaves this row and its like unmirrored: {reason}.", sample.origin
@@ -86,37 +96,35 @@ def obstacle(sample: Sample) -> str | None:
         has_points = any(isinstance(label, dict | list) for label in _labels(sample))
         if has_points or sample.task not in _TASKS_WITH_WORDS_FOR_LABELS:
             return "its label is more than words, so it needs a `mirrored_answer`"
-        return None
+        return directions.obstacle(_with_texts(sample, lambda text: _SURE_SIDE.sub(" ", text)), is_flip=True)
     texts = [sample.question, *(message.content for message in sample.messages)]
     if _own(sample, "mirrored_question") is None and any(map(_SIDE.search, texts)):
         # The label may be meant for the question as it stands, or for the one with its sides swapped.
         return "its question names a side, so its `mirrored_answer` needs a `mirrored_question`"
-    return None
-
-
-def _episode_obstacle(sample: Sample, options: Any) -> str | None:
-    if sample.search_pages:
-        return "the pages that it searches would not be mirrored"
-    if any(use.name == "closer_look" and use.arguments["region"] for use in reward_uses(options)):
-        return "the region that closer_look asks for would be on the other side"
-    return None
+    return directions.named_direction(directions.column_texts(sample), is_flip=True)
 
 
 def mirrored(sample: Sample) -> Sample:
     """Returns a sample that has no `obstacle` as a mirror shows it."""
     sample = replace(sample, images=[ImageOps.mirror(image) for image in sample.images])
-    question = _own(sample, "mirrored_question")
-    if question is None:
-        messages = [replace(message, content=_sides_swapped(message.content)) for message in sample.messages]
-        sample = replace(sample, question=_sides_swapped(sample.question), messages=messages)
-    else:
-        sample = replace(sample, question=str(question), messages=[])
     answer = _own(sample, "mirrored_answer")
-    if answer is not None:
-        return replace(sample, answer=answer)
-    labels = [_sides_swapped(label) if isinstance(label, str) else label for label in _labels(sample)]
-    answer = labels if isinstance(sample.answer, list) else labels[0]
-    return replace(sample, choices=list(map(_sides_swapped, sample.choices)), answer=answer)
+    sample = _with_texts(sample, _sides_swapped) if answer is None else replace(sample, answer=answer)
+    question = _own(sample, "mirrored_question")
+    return sample if question is None else replace(sample, question=str(question), messages=[])
+
+
+def _with_texts(sample: Sample, change: Callable[[str], str]) -> Sample:
+    """Changes the texts in which the sides are swapped. The row's own `mirrored_question` needs no change."""
+    labels = [change(label) if isinstance(label, str) else label for label in _labels(sample)]
+    sample = replace(
+        sample,
+        choices=list(map(change, sample.choices)),
+        answer=labels if isinstance(sample.answer, list) else labels[0],
+    )
+    if _own(sample, "mirrored_question") is not None:
+        return replace(sample, question="", messages=[])
+    messages = [replace(message, content=change(message.content)) for message in sample.messages]
+    return replace(sample, question=change(sample.question), messages=messages)
 
 
 def _own(sample: Sample, column: str) -> Any:

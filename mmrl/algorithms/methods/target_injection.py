@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from random import Random
 
+from mmrl.algorithms.advantages import step_advantages
 from mmrl.algorithms.demonstration import target_completion
 from mmrl.algorithms.method import Method, RolloutBatch, Services
 from mmrl.core.group import Completion, Context, is_right, scored_part
@@ -37,6 +38,23 @@ class TargetInjection(Method):
             rewards = scored_part(group.view()).rewards
             if rewards and not target.completion.unscored and target.completion.reward > max(rewards):
                 group.trajectories.append(target)
+
+    def after_advantages(self, batch: RolloutBatch, services: Services) -> None:
+        """The samples are compared only with each other, or else a target would push every one of them down.
+
+        A target gets the advantage that it would have among them, and at least that of the best.
+        """
+        groups = [group for group in batch.scored_groups if len(group.completions) > 1]
+        if not any(completion.given for group in groups for completion in group.completions):
+            return
+        cluster = services.actor.cluster
+        with cluster.sync_errors():
+            advantages = step_advantages(groups, self.config.algorithm)
+        for group, values in zip(groups, cluster.broadcast(advantages), strict=True):
+            best = max(completion.advantage for completion in group.completions)
+            for completion, value in zip(group.completions, values, strict=True):
+                if completion.given:
+                    completion.advantage = max(value, best)
 
 
 def _has_right_answer(group: RolloutGroup) -> bool:

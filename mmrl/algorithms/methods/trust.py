@@ -1,6 +1,7 @@
 """Trust-GRPO (`algorithm.trust`, from SophiaVL-R1) discounts a judge's reward where it favours wrong answers.
 
 The reward is multiplied by min(1, exp(its mean over right answers - its mean over wrong ones)), and by exp(-progress).
+A group that is all right or all wrong gets none.
 """
 
 import math
@@ -10,6 +11,9 @@ from mmrl.algorithms.method import Method, RolloutBatch
 from mmrl.algorithms.reward_parts import RewardPart
 from mmrl.config.schema import Config
 from mmrl.core.group import is_right
+
+_ALL_RIGHT = 0.9
+_ALL_WRONG = 0.1
 
 
 class Trust(Method):
@@ -29,7 +33,11 @@ class Trust(Method):
             right = [value for completion, value in sampled if is_right(completion, group)]
             wrong = [value for completion, value in sampled if not is_right(completion, group)]
             trust = math.exp(min(0.0, fmean(right) - fmean(wrong))) if right and wrong else 1.0
-            self._part.replace(group, [trust * math.exp(-group.context.progress) * value for value in values])
+            accuracies = [completion.accuracy for completion, _ in sampled]
+            # In such a group the judge alone would decide, and scaling would give it the full strength.
+            is_decided = min(accuracies, default=1) >= _ALL_RIGHT or max(accuracies) <= _ALL_WRONG
+            factor = 0.0 if is_decided else trust * math.exp(-group.context.progress)
+            self._part.replace(group, [factor * value for value in values])
             trusts.append(trust)
         if trusts:
             batch.metrics["trust"] = fmean(trusts)

@@ -1,14 +1,13 @@
-"""Audits a source's reward for `mmrl check`: how its labels are read, and what a model earns without looking."""
+"""Audits a source's reward: how its labels are read, and what a model earns without looking."""
 
 import re
 import reprlib
 from dataclasses import dataclass, replace
 from statistics import fmean
 
-from mmrl.core.group import Completion, Group
+from mmrl.core.group import Completion, Context, Group, is_right
 from mmrl.core.sample import Sample, media_and_pages
 from mmrl.core.task import Task, makes_problems
-from mmrl.core.trajectory import PreparedPrompt
 from mmrl.scoring.constants import best_constant, can_be_tried
 from mmrl.scoring.scorer import Scorer
 
@@ -45,28 +44,28 @@ class RewardAudit:
         self._targets: list[str] = []
         self._kept: list[Group] = []
 
-    def add(self, prompt: PreparedPrompt, target: str | None) -> None:
-        """`target` is the row's ideal answer, or None if it has no label."""
-        sample = prompt.sample
+    def add(self, sample: Sample, context: Context, target: str | None = None) -> None:
+        """`target` is the row's ideal answer. Without it, the row is not among those that a constant is tried on."""
         task = self._tasks[sample.task]
         self._seen += 1
         if not media_and_pages(sample):
             self._without_media += 1
             self._other_columns |= dict.fromkeys(sample.extra)
-        if target is None:
+        if not sample.labelled:
             return
-        kind = task.label_kind(sample, prompt.context)
+        kind = task.label_kind(sample, context)
         if kind is not None:
             self._kinds.setdefault(kind, _Tally()).add(f"{reprlib.repr(sample.answer)} ({sample.origin})")
-        if not can_be_tried(task, prompt.context):
+        if not can_be_tried(task, context):
             return
 
-        row = Group(sample, prompt.context, [])
+        row = Group(sample, context, [])
         plain = _plain_value(sample, has_kinds=kind is not None)
-        if plain is not None and self._accuracy(plain, [row]) < prompt.context.options.correct_at:
+        if plain is not None and self._refuses(plain, row):
             self._refusing.add(f"{reprlib.repr(sample.answer)} does not pay {reprlib.repr(plain)} ({sample.origin})")
         most = _MOST_MADE_PROBLEMS if makes_problems(task) else _MOST_ROWS
-        if (self._seen - 1) % -(-self._row_count // most) == 0:  # evenly spaced, since a file may be sorted
+        is_chosen = (self._seen - 1) % -(-self._row_count // most) == 0  # evenly spaced, since a file may be sorted
+        if is_chosen and target is not None:
             self._kept.append(row)
             self._targets.append(target)
 
@@ -82,22 +81,26 @@ class RewardAudit:
                 f"the best constant answer, {reprlib.repr(constant)}, earns an accuracy of {accuracy + 1e-9:.2f} "
                 f"on {len(self._kept):,} row(s)"
             )
+        return lines + [f"warning: {warning}" for warning in self.warnings()]
+
+    def warnings(self) -> list[str]:
+        lines = []
         if self._refusing.count:
             lines.append(
-                f"warning: {self._refusing.count:,} label(s) refuse their own plain value: {self._refusing.example}; "
+                f"{self._refusing.count:,} label(s) refuse their own plain value: {self._refusing.example}; "
                 "write the label plainly, or set the task's `kind` if it has one"
             )
         if self._seen and self._without_media == self._seen:
             columns = f" (they have {', '.join(self._other_columns)})" if self._other_columns else ""
-            lines.append(f"warning: this source has no media, so the model sees only text; rows need `images`{columns}")
+            lines.append(f"this source has no media, so the model sees only text; rows need `images`{columns}")
         elif self._without_media:
-            lines.append(f"warning: {self._without_media:,} of {self._seen:,} rows have no media")
+            lines.append(f"{self._without_media:,} of {self._seen:,} rows have no media")
         return lines
 
-    def _accuracy(self, text: str, rows: list[Group]) -> float:
-        groups = [replace(row, completions=[Completion(text)]) for row in rows]
-        self._scorer.score(groups, [False] * len(groups), with_rewards=False)
-        return fmean(group.completions[0].accuracy for group in groups)
+    def _refuses(self, text: str, row: Group) -> bool:
+        completion = Completion(text)
+        self._scorer.score([replace(row, completions=[completion])], [False], with_rewards=False)
+        return not completion.unscored and not is_right(completion, row)
 
 
 def _plain_value(sample: Sample, has_kinds: bool) -> str | None:
