@@ -14,6 +14,10 @@ from mmrl.core.registry import TASKS, TOOLS
 from mmrl.core.sample import Sample
 from mmrl.core.task import Task, makes_problems
 from mmrl.core.tool import needs_settings, own_name, tool_name
+from mmrl.data.directions import texts_in
+
+_LONGEST_TEXT = 500_000
+_LONGEST_LABEL = 200_000
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,7 @@ class Router:
         if not sample.task:
             raise UserError("no task is named; set `task` in the row or in its source")
         task = self.task(sample.task)
+        _refuse_huge_text(sample)
         configured = {**self._options.get(sample.task, {}), **source_options}
         try:
             merged_options = configured | row_options(sample.verifier, configured)
@@ -85,6 +90,18 @@ class Router:
         """Hands each task a copy of what `states` returned for it."""
         for name, state in states.items():
             self.task(name).restore(copy.deepcopy(state))
+
+
+def _refuse_huge_text(sample: Sample) -> None:
+    """A tokenizer takes hundreds of bytes for each character, and comparing two texts takes their lengths' product."""
+    prompt = [sample.question, sample.system, *(message.content for message in sample.messages), *sample.choices]
+    replies = [sample.completion, *(turn.text for turn in sample.turns)]
+    parts = {"the prompt": (prompt, _LONGEST_TEXT), "`completion`": (replies, _LONGEST_TEXT)}
+    parts["`answer`"] = [sample.answer], _LONGEST_LABEL
+    for name, (values, most) in parts.items():
+        length = sum(map(len, texts_in(values)))
+        if length > most:
+            raise UserError(f"{name} has {length:,} characters, and may have {most:,}; shorten it, or remove the row")
 
 
 def _runnable_tools(sample: Sample) -> list[str]:

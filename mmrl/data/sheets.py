@@ -1,23 +1,28 @@
 """Reads the table in an Excel workbook. Every cell becomes the text that the sheet shows, as in a CSV file."""
 
+import tempfile
 import warnings
 import zipfile
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
-import openpyxl
+from openpyxl.reader.excel import ExcelReader
+from openpyxl.worksheet.cell_range import CellRange
 
 from mmrl.core.console import notice
-from mmrl.core.errors import UserError
+from mmrl.core.errors import UserError, located
 from mmrl.core.media_cells import field_of
 from mmrl.core.text_files import open_bytes
 from mmrl.data import tables
 from mmrl.data.number_formats import shown_text
+from mmrl.data.workbook_filter import write_filtered
 
 _LARGEST_WORKBOOK = 1 << 30  # bytes, unpacked
+_MOST_CELLS = 30_000_000  # up to each row's last filled one
 _SAMPLED_ROWS = 100
 
 
@@ -100,28 +105,41 @@ def _choose_sheet(path: Path, sheets: list[_Sheet], columns: Collection[str]) ->
 
 
 def _visible_sheets(path: Path) -> list[_Sheet]:
-    # openpyxl gives either a formula or its stored result, so it takes both to see that a result is missing.
-    results = _load(path, data_only=True)
-    formulas = _load(path, data_only=False)
-    sheets = [_read(sheet, formulas[sheet.title]) for sheet in results.worksheets if sheet.sheet_state == "visible"]
-    return [sheet for sheet in sheets if sheet.rows]
-
-
-def _load(path: Path, data_only: bool) -> Any:
-    with open_bytes(path) as file, warnings.catch_warnings():
+    with open_bytes(path) as file, tempfile.TemporaryFile() as filtered, warnings.catch_warnings():
         warnings.simplefilter("ignore")  # openpyxl warns of the features that it would lose in saving.
         try:
-            if sum(entry.file_size for entry in zipfile.ZipFile(file).infolist()) > _LARGEST_WORKBOOK:
+            workbook = zipfile.ZipFile(file)
+            if sum(entry.file_size for entry in workbook.infolist()) > _LARGEST_WORKBOOK:
                 raise ValueError(f"it unpacks to more than {_LARGEST_WORKBOOK >> 30} GB")
-            return openpyxl.load_workbook(file, data_only=data_only, keep_links=False)
+            references = write_filtered(workbook, filtered)
+            # openpyxl gives either a formula or its stored result, so it takes both to see that a result is missing.
+            results = _load(filtered, data_only=True)
+            formulas = _load(filtered, data_only=False)
+            merged = {
+                sheet.name: [CellRange(reference) for reference in references[part.target]]
+                for sheet, part in results.parser.find_sheets()
+            }
         except Exception as error:  # A damaged workbook raises whatever its parts' parsers do.
             raise UserError(
                 f"{path} is not a readable Excel workbook ({error}); save it again as .xlsx or .csv, with no password"
             ) from None
+    visible = [sheet for sheet in results.wb.worksheets if sheet.sheet_state == "visible"]
+    with located(str(path)):
+        sheets = [_read(sheet, formulas.wb[sheet.title], merged.get(sheet.title, [])) for sheet in visible]
+    return [sheet for sheet in sheets if sheet.rows]
 
 
-def _read(results: Any, formulas: Any) -> _Sheet:
+def _load(file: IO[bytes], data_only: bool) -> Any:
+    reader = ExcelReader(file, data_only=data_only, keep_links=False)
+    reader.read()
+    return reader
+
+
+def _read(results: Any, formulas: Any, merged: list[CellRange]) -> _Sheet:
     sheet = _Sheet(results.title)
+    widths = {row: column for (row, column), cell in sorted(formulas._cells.items()) if cell.value is not None}
+    if sum(widths.values()) > _MOST_CELLS:
+        raise UserError(f"the sheet {sheet.title} spans more than {_MOST_CELLS:,} cells; clear those beside its table")
     # `iter_rows` would make every cell up to the last one that has a style, which can be billions.
     for (row, column), written in sorted(formulas._cells.items()):
         if written.value is None:
@@ -134,7 +152,7 @@ def _read(results: Any, formulas: Any) -> _Sheet:
             text = "#"
         if text:
             sheet.put(row, column, text)
-    _fill_merged_cells(sheet, results.merged_cells.ranges)
+    _fill_merged_cells(sheet, merged)
     sheet.hidden_rows = {number for number, row in results.row_dimensions.items() if row.hidden}
     anchors = [getattr(picture.anchor, "_from", None) for picture in results._images]
     sheet.rows_with_pictures = {anchor.row + 1 for anchor in anchors if anchor is not None}
@@ -154,13 +172,18 @@ def _cell_text(cell: Any, is_formula: bool) -> str:
 
 def _fill_merged_cells(sheet: _Sheet, ranges: Any) -> None:
     """Gives a cell that is merged over several rows, such as one image for many questions, to each of them."""
+    numbers = sorted(sheet.rows)
     for merged in ranges:
-        first_row = sheet.rows.get(merged.min_row, [])
         index = merged.min_col - 1
-        if index >= len(first_row) or not first_row[index]:
-            continue
-        for number in range(merged.min_row + 1, merged.max_row + 1):
-            if number in sheet.rows:
-                sheet.put(number, merged.min_col, first_row[index])
-                if index in sheet.problems[merged.min_row]:
-                    sheet.problems[number][index] = sheet.problems[merged.min_row][index]
+        first_row = sheet.rows.get(merged.min_row, [])
+        text = first_row[index] if index < len(first_row) else ""
+        problem = sheet.problems[merged.min_row].get(index)
+        for number in numbers[bisect_left(numbers, merged.min_row) : bisect_right(numbers, merged.max_row)]:
+            cells = sheet.rows[number]
+            for covered in range(index, min(len(cells), merged.max_col)):  # some programs keep what a merge hides
+                cells[covered] = ""
+                sheet.problems[number].pop(covered, None)
+            if text:
+                sheet.put(number, merged.min_col, text)
+            if problem:
+                sheet.problems[number][index] = problem
