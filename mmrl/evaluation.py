@@ -124,7 +124,7 @@ def load_actor(
 ) -> Actor:
     """Returns an actor that will not be trained, with the checkpoint's weights and task states if there is one.
 
-    Its token limit is fitted to the labels of `sources`.
+    An unset token limit is fitted to `sources`, and to a model that always reasons.
     """
     family = load_family(config.model)
     fit_token_limit(config, sources, family, warns=False)

@@ -43,16 +43,16 @@ def write_predictions(
     drawings = Drawings(outputs.drawings, predictor.source) if outputs.drawings else None
     watch = drawings.save if drawings else None
     if not cluster.is_main:
-        rows = predictor.rows(watch, done=cluster.broadcast({}))
-        skipped = sum(row.completion is None for row in rows)
-    else:
-        _check_outputs(outputs, inputs, cluster)  # now that it is known which files have been read
-        with keeping_rows(outputs.rows) as kept:
-            keys = _answer(predictor, kept, outputs, watch, cluster)
-            if not keys:
-                raise UserError("no row could be used; each is listed above with how to fix it")
-            _write((kept.get(key) for key in keys), outputs, coco)
-        skipped = len(predictor.source) - len(keys)
+        for _ in predictor.rows(watch, done=cluster.broadcast({})):
+            pass
+        return  # an error here would end the main rank while it writes
+    _check_outputs(outputs, inputs, cluster)  # now that it is known which files have been read
+    with keeping_rows(outputs.rows) as kept:
+        keys = _answer(predictor, kept, outputs, watch, cluster)
+        if not keys:
+            raise UserError("no row could be used; each is listed above with how to fix it")
+        _write((kept.get(key) for key in keys), outputs, coco)
+    skipped = len(predictor.source) - len(keys)
     if skipped:
         total = len(predictor.source)
         raise UserError(f"{skipped:,} of {total:,} rows were skipped; each is listed above with how to fix it")

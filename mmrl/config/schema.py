@@ -31,7 +31,7 @@ class TrainConfig(ConfigSection):
     steps: PositiveInt = 500
     """Training runs for this many steps. Each samples a batch of groups and learns from it."""
     epochs: PositiveFloat | None = None
-    """Sets `steps` to this many passes over the rows. Unless a source has a `weight`, each pass sees every row once."""
+    """Sets `steps` to this many passes over the rows. If no weights are given, each pass sees every row once."""
     prompts_per_step: PositiveInt = 16
     """Each step takes this many prompts, counted over all ranks."""
     learning_rate: NonNegativeFloat | None = None

@@ -15,6 +15,7 @@ from mmrl.core.errors import UserError
 _NOT_A_LITERAL = (SyntaxError, ValueError, TypeError, OverflowError, RecursionError, MemoryError, tokenize.TokenError)
 _NUMPY_ARRAY = re.compile(r"array\((\[.*\])(?:,\s*dtype=[\w<>|'\"]+)?\)", re.DOTALL)
 _NUMPY_SCALAR = re.compile(r"str_|u?int\d+|float\d+")
+_LONGEST_LITERAL = 200_000  # Python's parser takes hundreds of bytes for each character
 _VALUE_TOKENS = (tokenize.STRING, tokenize.NUMBER)
 
 
@@ -76,6 +77,8 @@ def parse_cell(value: Any) -> Any:
 
 def _parse_python_literal(text: str) -> Any:
     """Returns the value of a literal as pandas writes them, or None if the text is no literal."""
+    if len(text) > _LONGEST_LITERAL:
+        return None
     try:
         with warnings.catch_warnings():
             # Python warns about its own syntax, such as the `\d` of a Windows path, which means nothing in a cell.

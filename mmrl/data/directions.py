@@ -13,20 +13,27 @@ from mmrl.core.reward import reward_uses
 from mmrl.core.sample import Sample
 
 _OWN_MIRROR = ("mirrored_question", "mirrored_answer")
+_OWN_COLUMNS = (*_OWN_MIRROR, "written_with", "prediction_error", "input_answer")
 _ADDRESSES = ("url", "model", "api_key_env", "encoder")
 _FILE_NAME = re.compile(r"\S+\.[A-Za-z]\w{1,3}")
 _WORD_START = re.compile(r"(?<=[a-z])(?=[A-Z])")  # as in leftOf
 _OTHER_LANGUAGES = (
     r"links?|linke[mnrs]?|rechts?|rechte[mnrs]?|gauche|droite?|izquierd[ao]|derech[ao]|sinistr[ao]|destr[ao]"
     r"|esquerd[ao]|direit[ao]|lew[aeoy]j?|praw[aeoy]j?|sol(?:da)?|sağ(?:da)?|kiri|kanan|trái|phải|vänster|höger"
+    r"|venstre|høyre|højre|v?levo|v?pravo|(?:links|rechts)(?:boven|onder|oben|unten)|vasen|oikea|bal|jobb|stânga|dreapta"
 )
 _SIDE = re.compile(
     r"(?<![a-z])(?:"
     r"(?:top|bottom|upper|lower|front|back|rear|to|on)?(?:left|right)|(?:north|south)?(?:east|west)"
     r"|(?:counter|anti)?clock ?wise|c?cw|o\W?clock|starboard|port ?side|[lr]hs|mirror(?:ed)?|backslash"
     rf"|first|second|third|fourth|fifth|last|\d(?:st|nd|rd|th)|{_OTHER_LANGUAGES}"  # things are counted from the left
-    r")(?:most|wards?|hand(?:ed)?|side|of|turn|bound|ern|erly)?(?![a-z])"
-    r"|(?-i:\b[NS][EW]\b|^[LRW]$)|[左右東]|[东西][边面侧方部南北]|^[东西]$|[顺逆順][时時][针針]|点钟|第|[←→↖↗↘↙↺↻⇐⇒⬅➡]",
+    r")(?:most|wards?|hand(?:ed)?|side|of|turn|eye|ear|arm|leg|foot|lane|bound|ern|erly)?(?![a-z])"
+    r"|(?-i:\b(?!NEW\b)[NSEW]?[NS][EW]\b|^[LRW]$)|^\s*(?:-+>|<-+)\s*$|[左右東]|[东西][边面侧方部南北]|^[东西]$|[顺逆順][时時][针針]|点钟|第|[←→↖↗↘↙↺↻⇐⇒⬅➡]",
+    re.IGNORECASE,
+)
+# Whatever answers such a question may be a direction, as "E" or "3:00" is.
+_ASKS_FOR_A_DIRECTION = re.compile(
+    r"\b(?:wh(?:ich|at) (?:way|side|time)|direction|heading|compass|orient|\w+'s side)|方向|哪[边侧]|几点",
     re.IGNORECASE,
 )
 _PLACE = re.compile(
@@ -35,7 +42,7 @@ _PLACE = re.compile(
 )
 _COORDINATES = re.compile(
     r"[\[(]\s*[\d.]+\s*[,\s]\s*[\d.]+|<\|?(?:box|point|loc)|\b(?:x[12]?|xmin)[\"']?\s*[=:]\s*\"?\d"
-    r"|(?<![\d.,])[\d.]+(?:(?:, ?| )[\d.]+){3}|^\s*\d+,\s+\d+\s*$"
+    r"|(?<![\d.,])[\d.]+(?:(?:, ?| )[\d.]+){3}|\b\d\d+, \d\d+\b|^\s*\d+[ ,;] ?\d+\s*$"
 )
 _KNOWN_SCRIPTS = ("LATIN", "CJK", "FULLWIDTH", "MICRO", "MATHEMATICAL", "MASCULINE", "FEMININE", "MODIFIER")
 _FOREIGN_WORD = re.compile(r"[^\W\d_a-zA-Z]{2}")  # a single letter is a symbol, as in π
@@ -49,7 +56,7 @@ def shown_texts(sample: Sample) -> list[str]:
 
 def column_texts(sample: Sample) -> list[str]:
     """Returns the row's other columns, which a reward function or a plugin may read."""
-    columns = {name: value for name, value in sample.extra.items() if name not in _OWN_MIRROR}
+    columns = {name: value for name, value in sample.extra.items() if name not in _OWN_COLUMNS}
     return [text for text in texts_in(columns) if not _FILE_NAME.fullmatch(text)]
 
 
@@ -73,6 +80,9 @@ def obstacle(sample: Sample, is_flip: bool) -> str | None:
     # A table often keeps the columns that its label was made from. Only a reward function would read those.
     if any(map(_COORDINATES.search, texts + (columns if sample.verifier.get("rewards") else []))):
         return "its text holds coordinates"
+    answers = sample.choices or [*texts_in(sample.answer)]
+    if is_flip and any(map(str.strip, answers)) and any(map(_ASKS_FOR_A_DIRECTION.search, texts)):
+        return "it may ask for a direction"
     return named_direction(texts + columns, is_flip)
 
 

@@ -14,7 +14,6 @@ from mmrl.core.registry import TASKS, TOOLS
 from mmrl.core.sample import Sample
 from mmrl.core.task import Task, makes_problems
 from mmrl.core.tool import needs_settings, own_name, tool_name
-from mmrl.data.directions import texts_in
 
 _LONGEST_TEXT = 500_000
 _LONGEST_LABEL = 200_000
@@ -99,9 +98,21 @@ def _refuse_huge_text(sample: Sample) -> None:
     parts = {"the prompt": (prompt, _LONGEST_TEXT), "`completion`": (replies, _LONGEST_TEXT)}
     parts["`answer`"] = [sample.answer], _LONGEST_LABEL
     for name, (values, most) in parts.items():
-        length = sum(map(len, texts_in(values)))
-        if length > most:
-            raise UserError(f"{name} has {length:,} characters, and may have {most:,}; shorten it, or remove the row")
+        if _is_longer(values, most):
+            raise UserError(f"{name} has more than {most:,} characters; shorten it, or remove the row")
+
+
+def _is_longer(values: list[Any], most: int) -> bool:
+    """Counts the characters of nested texts, and one for any other value."""
+    waiting = list(values)
+    while waiting and most >= len(waiting):
+        value = waiting.pop()
+        most -= len(value) if isinstance(value, str) else 1
+        if isinstance(value, Mapping):
+            waiting += [*value, *value.values()]
+        elif isinstance(value, list | tuple):
+            waiting += value
+    return most < len(waiting)
 
 
 def _runnable_tools(sample: Sample) -> list[str]:

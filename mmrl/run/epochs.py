@@ -3,15 +3,16 @@
 import math
 
 from mmrl.config.schema import Config
-from mmrl.config.stages import Stage, stages_of
+from mmrl.config.stages import stages_of
 from mmrl.core.console import notice
 from mmrl.data.routing import Router
 from mmrl.data.source import open_sources
-from mmrl.run.checkpoints import Checkpoint
+from mmrl.run.source_defaults import has_weights, set_sources, with_source_defaults
 
 
 def with_epochs_as_steps(config: Config) -> Config:
     """Returns the config with `train.steps` in the place of every `train.epochs`. That is the one that a run stores."""
+    config = with_source_defaults(config)
     resolved = config.model_copy(deep=True)
     for stage in stages_of(config):
         train = stage.config.train
@@ -22,12 +23,9 @@ def with_epochs_as_steps(config: Config) -> Config:
         rows = sum(map(len, sources))
         steps = math.ceil(round(train.epochs * rows / train.prompts_per_step, 9))
         notice(f"{stage.place}train.epochs={train.epochs:g} over {rows:,} rows makes {steps:,} steps.")
-        if len(sources) > 1 and not _has_weights(stage):
+        if len(sources) > 1 and not has_weights(stage):
             weighted = [source.config.model_copy(update={"weight": float(len(source))}) for source in sources]
-            if config.stages:
-                resolved.stages[stage.number].data["train"] = [source.model_dump() for source in weighted]
-            else:
-                resolved.data.train = weighted
+            set_sources(resolved, stage, weighted)
         if config.stages:
             own_keys = resolved.stages[stage.number].train
             own_keys.pop("epochs", None)
@@ -36,18 +34,3 @@ def with_epochs_as_steps(config: Config) -> Config:
             resolved.train.steps = steps
     resolved.train.epochs = None
     return resolved
-
-
-def _has_weights(stage: Stage) -> bool:
-    """Tells whether the user has weighted the sources, or the stage has begun with equal weights."""
-    data = stage.config.data
-    if data.curriculum or any("weight" in source.model_fields_set or source.weight_schedule for source in data.train):
-        return True
-    assert stage.config.output
-    checkpoint = Checkpoint.latest(stage.config.output)
-    if checkpoint is None:
-        return False
-    stored = stages_of(checkpoint.config)[stage.number : stage.number + 1]
-    return any(
-        old.start < checkpoint.step and {source.weight for source in old.config.data.train} == {1} for old in stored
-    )

@@ -115,7 +115,7 @@ def trained_rows_among(held_out: Source, trained: Sequence[SourceConfig]) -> str
     config = held_out.config
     for earlier in trained:
         holds_no_more = earlier.holdout_seed == config.holdout_seed and config.holdout <= earlier.holdout
-        if not config.holdout or holds_no_more or not _is_same_data(earlier, config):
+        if not config.holdout or holds_no_more or not is_same_data(earlier, config):
             continue
         seen = set(held_out.numbers) - held_out.held_out_numbers(earlier.holdout, earlier.holdout_seed)
         if seen:
@@ -130,7 +130,7 @@ def _overlap(count: int, held_out: Source, trained: SourceConfig) -> str:
     )
 
 
-def _is_same_data(first: SourceConfig, second: SourceConfig) -> bool:
+def is_same_data(first: SourceConfig, second: SourceConfig) -> bool:
     """Two recipes that differ only in the task that they make from the same files show the same pictures."""
     if first.path and second.path:
         return first.path == second.path or (first.name, first.path.name) == (second.name, second.path.name)

@@ -15,7 +15,8 @@ from mmrl.core.console import notice
 from mmrl.core.errors import UserError
 from mmrl.core.frame import Frame
 from mmrl.core.group import Context
-from mmrl.data.bad_rows import evenly_spaced
+from mmrl.core.segment import TemplateOptions
+from mmrl.data.bad_rows import evenly_spaced, first_look
 from mmrl.data.digests import canonical
 from mmrl.data.images import open_image
 from mmrl.data.routing import Problem, Router
@@ -29,6 +30,7 @@ _ROWS_MEASURED = 16  # those with the longest labels, since a target needs the s
 _CHARACTERS_TO_SPARE = 3  # a target has fewer tokens than this many times its label's characters
 _HEADROOM = 1.25  # for rows that were not read, and for a model's own spacing
 _ROUNDED_TO = 64
+_TOKENS_TO_THINK = 4096
 
 
 @dataclass(frozen=True, order=True)
@@ -44,16 +46,18 @@ def fit_token_limit(config: Config, sources: Sequence[Source], family: Family, w
     if _is_set(config) and not warns:
         return False
     needs = [need for source in sources for need in _longest(source, family, config)]
-    if not needs:
-        return False
-    longest = max(needs)
-    wanted = max(need.tokens * _HEADROOM + _USUAL * need.thinks for need in needs)
+    longest = max(needs, default=_Need(0, "", thinks=False))
+    wanted = max((need.tokens * _HEADROOM + _USUAL * need.thinks for need in needs), default=0)
+    reason = f"the target of {longest.origin} has {longest.tokens:,}"
+    if not _is_set(config) and _template_thinks(sources, family, config):
+        wanted += _TOKENS_TO_THINK
+        reason = "the model reasons at length before it answers"
     most = min(family.context_length // 2, rollout.max_episode_tokens or math.inf)
     fitted = int(min(math.ceil(wanted / _ROUNDED_TO) * _ROUNDED_TO, most))
     is_raised = not _is_set(config) and fitted > rollout.max_new_tokens
     if is_raised:
         rollout.max_new_tokens = fitted
-        notice(f"rollout.max_new_tokens is {fitted:,}, since the target of {longest.origin} has {longest.tokens:,}.")
+        notice(f"rollout.max_new_tokens is {fitted:,}, since {reason}.")
     if warns and longest.tokens > rollout.max_new_tokens:
         notice(
             f"Warning: targets are longer than rollout.max_new_tokens ({rollout.max_new_tokens:,}), so no completion "
@@ -76,6 +80,20 @@ def keep_token_limits(checkpoint: Checkpoint, config: Config) -> None:
 
 def _is_set(config: Config) -> bool:
     return "max_new_tokens" in config.rollout.model_fields_set
+
+
+def _template_thinks(sources: Sequence[Source], family: Family, config: Config) -> bool:
+    """Tells whether the chat template turns the model's own reasoning on, for all rows or for some task."""
+    if not family.has_thinking_switch or config.model.enable_thinking is not None or config.data.prompt_version < 3:
+        return family.thinks(TemplateOptions())
+    for source in sources:
+        own = source.with_router(Router(config.tasks))
+        for row in first_look(source):
+            with suppress(UserError):
+                options = own.problem(row).options
+                if options.thinking and options.think_tag != "thinking":
+                    return True
+    return False
 
 
 def _longest(source: Source, family: Family, config: Config) -> list[_Need]:

@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from random import Random
 from statistics import fmean
 
 from PIL.Image import Image
@@ -15,7 +16,6 @@ from mmrl.core.episode import context_of
 from mmrl.core.group import Completion, Context, Group
 from mmrl.core.sample import Sample
 from mmrl.core.task import Task, makes_problems
-from mmrl.data.bad_rows import evenly_spaced
 from mmrl.data.digests import canonical
 from mmrl.data.images import LazyImage
 from mmrl.scoring.metrics import split
@@ -23,7 +23,7 @@ from mmrl.scoring.scorer import Scorer, has_judge
 from mmrl.scoring.session import Session
 
 _CANDIDATES = 5
-_TRIAL_ROWS = 100  # on which a candidate is tried. Only the winner is scored on all.
+_TRIAL_ROWS = 100  # on which a candidate is tried. Only the winner and the commonest are scored on all.
 _NUMBER = re.compile(r"(?<![\w.])\d+(?:\.\d+)?(?![\w.])")
 _MOST_NUMBERS = 4  # as in a box
 _SWEEPS = 2
@@ -85,7 +85,8 @@ def best_constant(
             scorer.score([trial], [False], with_rewards=False)
         return completions
 
-    trial_rows = [rows[place] for place in evenly_spaced(len(rows), _TRIAL_ROWS)]
+    # Evenly spaced rows could all be their image's first question.
+    trial_rows = Random(0).sample(rows, min(len(rows), _TRIAL_ROWS))
     tried: dict[str, list[float]] = {}
 
     def earned(text: str) -> float:
@@ -94,12 +95,14 @@ def best_constant(
         return fmean(tried[text])
 
     common = [target for target, count in Counter(targets).most_common(_CANDIDATES) if count > 1]
-    others = [targets[place] for place in evenly_spaced(len(targets), _CANDIDATES)]
+    others = Random(0).sample(targets, min(len(targets), _CANDIDATES))
     best = max([*common, *others][:_CANDIDATES], key=earned)
     has_partial_credit = any(0 < accuracy < 1 for accuracies in tried.values() for accuracy in accuracies)
     if has_partial_credit:
         best = max([best, *_with_best_numbers(targets, earned)], key=earned)
-    return scored(best, rows)
+    # The commonest target is often the best, which a sample can miss by chance.
+    finalists = [scored(text, rows) for text in dict.fromkeys([best, *common[:1]])]
+    return max(finalists, key=lambda completions: sum(completion.accuracy for completion in completions))
 
 
 def _with_best_numbers(targets: Sequence[str], earned: Callable[[str], float]) -> list[str]:

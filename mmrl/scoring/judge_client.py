@@ -20,8 +20,8 @@ from mmrl.distributed.environment import placement
 from mmrl.scoring.session import Session, current_session
 
 _CACHED_REPLIES = 50_000
-_LONGEST_PAUSE = 120.0  # that the openai client makes before a retry
 _RATE_LIMIT_RETRIES = 11  # with the client's pauses, these outlast a limit that is counted by the minute
+_LIMIT_ON_A_TRICKLE = 1.5  # times the timeout
 _NO_QUOTA = "insufficient_quota"
 _TOKENS_TO_REASON = 4096
 _REASONS = "reasons"
@@ -65,13 +65,11 @@ class JudgeClient:
         self._session = session
         self._key = _read_key(address.api_key_env)
         # Without a key of its own the client would take OPENAI_API_KEY, and send it to whichever server this is.
-        hooks: Any = {"request": [_count_attempt], "response": [_correct_the_status]}
-        http_client = openai.DefaultAsyncHttpxClient(event_hooks=hooks)
+        http_client = _http_client(max(1, address.concurrency // placement().size))
         client = openai.AsyncOpenAI(base_url=address.url, api_key=self._key or "none", http_client=http_client)
         self._completions = cache(lambda retries: client.with_options(max_retries=retries).chat.completions)
         self._completions(0)  # the first use imports much, which must not happen on the event loop
         self._traits: dict[str, set[str]] = defaultdict(set)  # by model
-        self._slots = asyncio.Semaphore(max(1, address.concurrency // placement().size))
         self._replies: LRUCache[bytes, str] = LRUCache(_CACHED_REPLIES)
         self._locks: weakref.WeakValueDictionary[bytes, asyncio.Lock] = weakref.WeakValueDictionary()
 
@@ -152,13 +150,12 @@ class JudgeClient:
     async def _choice(self, request: Request, body: dict[str, Any]) -> Any:
         import openai
 
-        async with self._slots:  # a call keeps its slot while it pauses, so that a server at its limit gets no more
-            try:
-                response = await self._send(body, request.retries, request.timeout)
-            except openai.RateLimitError as error:
-                if "retries" in request.chosen or _NO_QUOTA in error.response.text:
-                    raise
-                response = await self._send(body, _RATE_LIMIT_RETRIES, request.timeout)
+        try:
+            response = await self._send(body, request.retries, request.timeout)
+        except openai.RateLimitError as error:
+            if "retries" in request.chosen or _NO_QUOTA in error.response.text:
+                raise
+            response = await self._send(body, _RATE_LIMIT_RETRIES, request.timeout)
         usage = self._session.usage
         for name in ("prompt_tokens", "completion_tokens"):
             usage[f"judge/{name}"] += getattr(getattr(response, "usage", None), name, None) or 0
@@ -177,9 +174,7 @@ class JudgeClient:
         _attempts.set(attempts)
         succeeded = False
         try:
-            # The client's own limit starts again with every byte.
-            async with asyncio.timeout(timeout + retries * (timeout + _LONGEST_PAUSE)):
-                response = await self._completions(retries).create(**body, timeout=timeout)
+            response = await self._completions(retries).create(**body, timeout=timeout)
             succeeded = True
             return response
         finally:
@@ -240,13 +235,26 @@ def _text_of(message: Any) -> str:
     return str(content or getattr(message, "refusal", None) or "")
 
 
-async def _count_attempt(request: object) -> None:
-    _attempts.get([]).append(request)
+def _http_client(concurrency: int) -> Any:
+    """Returns what the openai client sends each attempt with. A call holds no slot while it pauses between two."""
+    import openai
+
+    slots = asyncio.Semaphore(concurrency)
+
+    class LimitedClient(openai.DefaultAsyncHttpxClient):
+        async def send(self, request: Any, **options: Any) -> Any:
+            _attempts.get([]).append(request)
+            # The client's own limit starts again with every byte, so a trickle would never reach it.
+            async with slots, asyncio.timeout(_LIMIT_ON_A_TRICKLE * request.extensions["timeout"]["read"]):
+                response = await super().send(request, **options)
+                _correct_the_status(response, await response.aread())
+            return response
+
+    return LimitedClient()
 
 
-async def _correct_the_status(response: Any) -> None:
-    """The client decides by the status whether to retry, and these two have the wrong one."""
-    content = await response.aread()
+def _correct_the_status(response: Any, content: bytes) -> None:
+    """The openai client decides by the status whether to retry, and these two have the wrong one."""
     if response.status_code == 429 and _NO_QUOTA.encode() in content:
         response.headers["x-should-retry"] = "false"
     if response.is_success and "json" in response.headers.get("content-type", ""):

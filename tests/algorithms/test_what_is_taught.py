@@ -42,8 +42,9 @@ def taught(row, *overrides, family="qwen2.5-vl"):
     ("row", "reply", "label", "expected"),
     [
         ({"task": "vqa", "question": "How many?"}, "<think>One, two.</think>2", "3", "3"),
-        ({"task": "vqa", "question": "How many?"}, "<think>One, two.</think>2", "2.0", "<think>One, two.</think>2"),
+        ({"task": "vqa", "question": "How many?"}, "<think>One, two.</think>2", " 2", "<think>One, two.</think>2"),
         ({"task": "counting", "images": ["a.png"], "question": "How many?"}, "Some.", 3, "3"),
+        ({"task": "ocr", "images": ["a.png"]}, "A" * 1100 + "5", "A" * 1100 + "6", "A" * 1100 + "6"),
         (BOX, "[0, 0, 84, 84]", [0, 0, 126, 140], "[0, 0, 76, 84]"),
     ],
 )
@@ -59,10 +60,11 @@ def test_an_edited_completion_is_never_overruled_in_silence(monkeypatch):
 
 def test_an_unreadable_or_cut_off_prediction_is_not_imitated(monkeypatch):
     asked = {"task": "counting", "images": ["a.png"], "question": "How many?"}
-    assert taught(predicted(asked, "There are 2", monkeypatch, is_cut_off=True)) == "2"
-    row = predicted(asked, "Some", monkeypatch)
-    with pytest.raises(mmrl.UserError, match="this prediction is no use"):
-        taught(row, "output=other")
+    cut_off = predicted(asked, "There are 2", monkeypatch, is_cut_off=True)
+    for row in cut_off, predicted(asked, "Some", monkeypatch):
+        with pytest.raises(mmrl.UserError, match="this prediction is no use"):
+            taught(row)
+    assert taught(cut_off | {"answer": 21}) == "21"
 
 
 @pytest.mark.parametrize(
@@ -75,6 +77,42 @@ def test_a_teachers_pixels_are_converted_for_the_student(family, expected, is_la
     if not is_labelled:
         del row["answer"]
     assert taught(row, family=family) == f"<think>It is at {expected}.</think><answer>{expected}</answer>"
+
+
+@pytest.mark.parametrize(
+    ("row", "reply", "expected"),
+    [
+        (
+            BOX,
+            "Of (1, 2) in [2019, 2020], it is at (42, 42). <answer>[42, 0, 84, 84]</answer>",
+            "Of (1, 2) in [2019, 2020], it is at (250, 500). <answer>[250, 0, 500, 1000]</answer>",
+        ),
+        (BOX | {"task": "counting"}, "<think>One at [42, 42].</think>1", "<think>One at [250, 500].</think>1"),
+        (BOX | {"task": "vqa"}, "<think>It spans [10, 50].</think>40", "<think>It spans [10, 50].</think>40"),
+    ],
+)
+def test_only_the_coordinates_of_a_reasoning_are_converted(row, reply, expected, monkeypatch):
+    assert taught(predicted(row, reply, monkeypatch), family="qwen3-vl") == expected
+
+
+def test_coordinates_that_cannot_be_converted_make_a_bad_row(monkeypatch):
+    row = predicted(BOX, "<think>At x=42.</think>[42, 0, 84, 84]", monkeypatch)
+    with pytest.raises(mmrl.UserError, match="cannot be converted"):
+        taught(row, family="qwen3-vl")
+    call = '<tool_call>{"name": "zoom", "arguments": {"bbox_2d": [900, 0, 1400, 500]}}</tool_call>'
+    turns = [("assistant", call), ("tool", "Done."), ("assistant", "red")]
+    row = BOX | {
+        "task": "vqa",
+        "answer": "red",
+        "completion": [{"role": role, "content": text} for role, text in turns],
+    }
+    with pytest.raises(mmrl.UserError, match="recorded turns have another model's coordinates"):
+        taught(row, family="qwen3-vl")
+
+
+def test_a_bare_completion_that_is_only_half_right_gives_way_to_the_label():
+    row = BOX | {"answer": [70, 0, 140, 140], "completion": "[250, 0, 500, 600]"}
+    assert taught(row, family="qwen3-vl") == "[250, 0, 500, 1000]"
 
 
 def test_a_completion_in_the_images_own_pixels_is_converted_and_any_other_conflict_is_a_bad_row():
@@ -126,6 +164,17 @@ def test_given_weights_hold_and_so_do_those_that_a_run_began_with():
     trainer.save()
     mmrl.train(two_sources())
     assert sum(count for (source, _), count in rows_seen().items() if source == "small") == 32
+
+
+def test_a_run_by_epochs_can_be_extended_by_steps():
+    mmrl.train(two_sources())
+    mmrl.train(two_sources() | {"train": {"steps": 8, "prompts_per_step": 16}})
+    assert set(rows_seen().values()) == {2}
+
+
+def test_a_model_that_reasons_by_its_template_gets_room_for_that(monkeypatch):
+    monkeypatch.setattr("mmrl.models.chat_format.ChatFormat.thinks", lambda *_: True)
+    assert mmrl.Trainer(settings() | {"rollout": {}}).config.rollout.max_new_tokens == 4096
 
 
 def crowded(**more):

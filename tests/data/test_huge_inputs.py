@@ -71,4 +71,13 @@ def test_a_huge_text_is_refused_by_its_row(field, name):
     write_rows("rows.jsonl", [row, row | {field: "word " * 2_000_000}])
     Path("c.yaml").write_text(yaml.safe_dump(settings() | {"data": {"train": "rows.jsonl"}}))
     result = run_cli("check", "c.yaml")
-    assert f"line 2: {name} has 10,000,00" in result.out and "1 usable, 1 bad" in result.out
+    assert f"line 2: {name} has more than" in result.out and "1 usable, 1 bad" in result.out
+
+
+@pytest.mark.parametrize("name", ["numbers.jsonl", "spelled.csv"])
+def test_a_huge_list_is_refused_without_being_parsed_as_python(name, monkeypatch):
+    monkeypatch.setattr("mmrl.core.cells._with_commas", None)
+    write_rows("numbers.jsonl", [{"question": "?", "answer": [1] * 1_000_000}])
+    Path("spelled.csv").write_text(f'question,answer\n?,"{["ab"] * 200_000}"')
+    Path("c.yaml").write_text(yaml.safe_dump(settings() | {"data": {"train": {"path": name, "task": "vqa"}}}))
+    assert "`answer` has more than" in run_cli("check", "c.yaml").out

@@ -126,7 +126,12 @@ def test_a_move_that_could_make_the_row_false_is_left_out_and_named(name, task, 
 
 def test_a_word_that_only_holds_a_side_does_not_stop_a_flip():
     assert moved(["flip"], "grounding", answer=BOX, question="the bright, upright leftover at least")
-    assert moved(["flip"], "grounding", answer=str(BOX), extra={"file": "left/1.jpg", "bbox": "[30, 20, 60, 30]"})
+    assert moved(
+        ["flip"],
+        "grounding",
+        answer=str(BOX),
+        extra={"written_with": {"y_first": False}, "file": "left/1.jpg", "bbox": "[30, 20, 60, 30]"},
+    )
 
 
 @pytest.mark.parametrize("name", ["colour", "noise", "blur"])

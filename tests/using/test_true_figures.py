@@ -172,3 +172,10 @@ def coverages(images, sizes, is_graded):
 def test_clustered_intervals_cover_the_truth_where_independent_ones_do_not(images, sizes, is_graded):
     *clustered, independent = coverages(images, sizes, is_graded)
     assert all(0.925 < coverage < 0.985 for coverage in clustered) and independent < 0.85
+
+
+def test_the_constant_is_found_whatever_the_order_of_the_rows(says):
+    labels = [0, 1, 1, 1, 2, 1, 1, 1, 1, 1] * 100
+    file = write_rows("rows.jsonl", [{"task": "counting", "question": "?", "answer": label} for label in labels])
+    config = make_config(f"data.eval={file}", "rollout.max_new_tokens=1")
+    assert mmrl.evaluate(config)["eval/constant_accuracy"] == pytest.approx(0.8)

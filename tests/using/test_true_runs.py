@@ -15,6 +15,7 @@ from helpers import make_config, noise, read_jsonl, run_cli, settings, write_row
 from mmrl import Trainer, UserError
 from mmrl.config.differences import is_under, single_values
 from mmrl.config.other_trainers import DATA_KEYS, TOP_LEVEL_KEYS
+from mmrl.run.checkpoints import Checkpoint
 from other_models import saved_tiny
 
 PLUGIN = "import mmrl\n@mmrl.register_task('own')\nclass Own(mmrl.Task):\n  def verify(s, a, *_): return len(a) % 2"
@@ -104,6 +105,13 @@ def test_rows_that_were_trained_on_are_not_scored_as_held_out(capsys):
     assert run_cli("eval", "run", "data.train.0.holdout=0.1").code == 0
     assert run_cli("eval", "run", "data.train.0.holdout=0.6", "--step", 0).code == 0
     stages = "stages=[{train: {steps: 1}}, {data: {train: [{path: rows.jsonl, holdout: 0.25}]}, train: {steps: 1}}]"
+    mmrl.train(on_rows(stages, "output=both"))
+    held = {row["id"] for row in read_jsonl("both/evaluations/during-training/step-000002/predictions.jsonl")}
+    assert len(held) == len(Checkpoint.of_step(Path("both"), 1).state.sources[0].held_out)
+    assert "too high" not in capsys.readouterr().err + run_cli("eval", "both").err
+    mmrl.train(on_rows(stages, "output=both", "stages.1.train.steps=2"))
+    # A stage that is added later cannot undo what was trained.
+    mmrl.train(on_rows("stages=[{train: {steps: 1}}]", "output=staged"))
     mmrl.train(on_rows(stages, "output=staged"))
     assert "scores will be too high" in capsys.readouterr().err
     assert "scores are too high" in run_cli("eval", "staged").err

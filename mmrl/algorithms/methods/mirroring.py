@@ -24,7 +24,7 @@ _SIDE = re.compile(r"\b(?:left|right)(?=\b|most\b|wards?\b)|[左右]", re.IGNORE
 _SURE_SIDE = re.compile(
     r"^\W*(?:(?:left|right)(?:most|wards?)?|[左右][边侧]?)\W*$"
     r"|\b(?:left|right)(?:most\b|wards?\b|(?= of\b| sides?\b|[- ]hand\b| or (?:the )?(?:left|right)\b))"
-    r"|(?:(?<=left or )|(?<=right or ))(?:left|right)\b"
+    r"|(?:(?<=left or )|(?<=right or )|(?<=left or the )|(?<=right or the ))(?:left|right)\b"
     r"|\b(?:(?:on|to|from|at|in|towards?) (?:the|its|his|her|their|your)|top|bottom|upper|lower|far|facing|pointing)"
     r"[- ](?:left|right)\b(?! (?:answer|option|choice|order|place|position|way|direction|angle|triangle|time))"
     r"|(?<![左右])[左右][边侧面方上下]",

@@ -1,0 +1,63 @@
+"""Fills in what a training source leaves unset and the rest of the run decides: its holdout, and its weight."""
+
+from collections.abc import Sequence
+
+from mmrl.config.data import SourceConfig
+from mmrl.config.schema import Config
+from mmrl.config.stages import Stage, stages_of
+from mmrl.config.validation import KEEP_UNSET
+from mmrl.core.console import notice
+from mmrl.run.checkpoints import Checkpoint
+from mmrl.run.row_changes import is_same_data
+
+
+def with_source_defaults(config: Config) -> Config:
+    """A stage that has begun keeps what it began with, and any other does not train on what a later one holds out."""
+    stages = stages_of(config)
+    if not config.stages and len(config.data.train) == 1:
+        return config
+    assert config.output
+    checkpoint = Checkpoint.latest(config.output)
+    begun = [stage for stage in stages_of(checkpoint.config) if stage.start < checkpoint.step] if checkpoint else []
+    resolved = config.model_copy(deep=True)
+    for stage in stages:
+        sources = stage.config.data.train
+        stored = begun[stage.number].config.data.train if stage.number < len(begun) else None
+        changed = [_with_later_holdout(source, stage, stages) for source in sources]
+        if stored and len(stored) == len(sources):
+            changed = [own if old.holdout else given for given, own, old in zip(sources, changed, stored, strict=True)]
+            assert checkpoint
+            weights = [old.weight for old in stored]
+            are_defaults = set(weights) == {1} or weights == checkpoint.state.rows or stage.number < len(begun) - 1
+            if len(sources) > 1 and are_defaults and not has_weights(stage):
+                changed = [
+                    own.model_copy(update={"weight": old.weight}) for own, old in zip(changed, stored, strict=True)
+                ]
+        if any(own is not given for own, given in zip(changed, sources, strict=True)):
+            set_sources(resolved, stage, changed)
+        for own, given in zip(changed, sources, strict=True):
+            if own.holdout != given.holdout:
+                notice(f"{stage.place}data.train: {own.name} gets the `holdout` that a later stage has for those rows.")
+    return resolved
+
+
+def has_weights(stage: Stage) -> bool:
+    data = stage.config.data
+    are_set = ("weight" in source.model_fields_set or source.weight_schedule for source in data.train)
+    return bool(data.curriculum) or any(are_set)
+
+
+def set_sources(config: Config, stage: Stage, sources: Sequence[SourceConfig]) -> None:
+    if config.stages:
+        config.stages[stage.number].data["train"] = [source.model_dump(context=KEEP_UNSET) for source in sources]
+    else:
+        config.data.train = list(sources)
+
+
+def _with_later_holdout(source: SourceConfig, stage: Stage, stages: Sequence[Stage]) -> SourceConfig:
+    later = [other for after in stages[stage.number + 1 :] for other in after.config.data.train]
+    holding = [other for other in later if other.holdout and is_same_data(source, other)]
+    if source.holdout or not holding:
+        return source
+    largest = max(holding, key=lambda other: other.holdout)
+    return source.model_copy(update={"holdout": largest.holdout, "holdout_seed": largest.holdout_seed})
