@@ -18,7 +18,7 @@ from statistics import fmean
 import numpy as np
 
 import mmrl
-from figures import Evaluations, best_constant, gain_interval, print_table
+from figures import Evaluations, best_constant, clusters, gain_interval, print_table
 from mmrl.config.stages import stages_of
 from mmrl.scoring.paired import paired_interval
 from rows import ROWS, config_of, refuse_shared_media
@@ -46,6 +46,7 @@ def run(config, metric):
         "interval": gain_interval(before, after, metric),
         "minutes": minutes,
         "accuracies": [group.completions[0].accuracy for group in after],
+        "clusters": clusters(after),
     }
 
 
@@ -109,7 +110,7 @@ def table_of_seeds(chosen, options, overrides):
                 baseline = accuracies
                 difference = ""
             else:
-                low, high = paired_interval(baseline, accuracies)
+                low, high = paired_interval(baseline, accuracies, results[0]["clusters"])
                 difference = f"{accuracies.mean() - baseline.mean():+.3f} ({low:.3f} to {high:.3f})"
             figures = [result["rl"] for result in results]
             each_seed = ", ".join(f"{figure:.3f}" for figure in figures)

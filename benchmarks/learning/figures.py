@@ -1,12 +1,14 @@
 """A task's metric, the interval of a gain in it, and the best that one fixed answer can do."""
 
 import re
+from collections import defaultdict
 from dataclasses import dataclass, replace
 from random import Random
 from statistics import fmean, quantiles
 
 from mmrl import Callback, Completion
 from mmrl.core.registry import TASKS
+from mmrl.data.holdout import clusters_of, media_keys
 from mmrl.scoring.metrics import split
 from mmrl.scoring.scorer import Scorer
 
@@ -39,15 +41,27 @@ class Metric:
 
 
 def gain_interval(before, after, metric):
-    """A percentile bootstrap of 95%. It draws the same rows for both models, within each source."""
+    """A percentile bootstrap of 95%. It draws the same clusters of rows for both models, within each source."""
     assert [each.sample.id for each in before] == [each.sample.id for each in after]
     rng, gains = Random(0), []
-    sources = [list(zip(*pair, strict=True)) for pair in zip(_sources(before), _sources(after), strict=True)]
+    sources = [_clustered(*pair) for pair in zip(_sources(before), _sources(after), strict=True)]
     for _ in range(RESAMPLES):
-        earlier, later = zip(*(row for rows in sources for row in rng.choices(rows, k=len(rows))), strict=True)
+        drawn = [cluster for own in sources for cluster in rng.choices(own, k=len(own))]
+        earlier, later = zip(*(row for cluster in drawn for row in cluster), strict=True)
         gains.append(metric.sign * (metric(later) - metric(earlier)))
     cuts = quantiles(gains, n=40)
     return cuts[0], cuts[-1]
+
+
+def clusters(groups):
+    return clusters_of([media_keys(group.sample) for group in groups])
+
+
+def _clustered(before, after):
+    pairs = defaultdict(list)
+    for number, *pair in zip(clusters(after), before, after, strict=True):
+        pairs[number].append(pair)
+    return list(pairs.values())
 
 
 def best_constant(groups, metric):

@@ -55,7 +55,9 @@ def usage_section(
     by_medium = {bool(prompt.sample.videos): prompt for prompt in reversed(prompts.values())}
     for has_video, prompt in sorted(by_medium.items()):
         code = plain_code(prompt, config, family, folder, dtype)
-        lines += [f"\nIn plain transformers, for {'a video' if has_video else 'an image'}:\n", _fenced(code, "python")]
+        # Earlier versions place and delimit Qwen's frames in another way than vLLM and training do.
+        title = " 5.27 or later, for a video" if has_video else ", for an image"
+        lines += [f"\nIn plain transformers{title}:\n", _fenced(code, "python")]
         if has_video or family.plain_images().size:
             lines.append(f"\n{_PREPARE_FIRST}")
         if prompt.sample.images:
