@@ -26,7 +26,7 @@ from mmrl.run.evaluations import save_evaluation
 from mmrl.run.resuming import check_model, keep_prompt_version
 from mmrl.run.row_changes import held_out_as_in_training, trained_rows_among
 from mmrl.run.token_limit import fit_token_limit, keep_token_limits
-from mmrl.scoring.constants import ConstantAnswers
+from mmrl.scoring.constants import fill_in_constants
 from mmrl.scoring.evaluation_metrics import EvaluationMetrics, evaluation_metrics, pass_at_k_metrics
 from mmrl.scoring.metrics import prefixed
 
@@ -68,7 +68,7 @@ def evaluate_step(
     usage = prefixed("eval", actor.take_usage())
     metrics = EvaluationMetrics()
     if cluster.is_main:
-        ConstantAnswers(actor.tasks).fill_in(files["predictions"])
+        fill_in_constants(files["predictions"], actor.tasks)
         metrics = evaluation_metrics(files["predictions"], actor.tasks, task_intervals=True)
         if samples:
             metrics |= pass_at_k_metrics(files["samples"], pass_at)

@@ -5,6 +5,7 @@ from collections import Counter
 _PHASES = "data", "encoder", "prefill", "decode", "reward", "train", "update", "logging", "step"
 _STEP_PARTS = "perception", "reasoning", "qwen35", "qlora", "boxes", "small_card", "coco"
 _NOTABLE = "Warning:", "Out of memory"
+_INTENDED = "longer than rollout.max_new_tokens"  # the works fix their lengths, whatever the targets need
 _LOG_LINES = 8
 
 # What is measured, how to work it out from the parts' results, and its bound.
@@ -85,7 +86,7 @@ def _problems(outcomes):
     lines = []
     for name, outcome in outcomes.items():
         log = outcome["log"].splitlines()
-        notable = dict.fromkeys(line for line in log if line.startswith(_NOTABLE))
+        notable = dict.fromkeys(line for line in log if line.startswith(_NOTABLE) and _INTENDED not in line)
         lines += [f"- {name}: {line[:300]}" for line in notable]
         if outcome["problem"]:
             lines += [f"- {name} {outcome['problem']}.", *(f"      {line[:200]}" for line in log[-_LOG_LINES:])]

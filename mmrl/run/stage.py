@@ -27,7 +27,7 @@ from mmrl.run.health import Health
 from mmrl.run.row_changes import check_rows, trained_rows_among
 from mmrl.run.row_warnings import SharedMedia, warn_of_labels
 from mmrl.run.token_limit import fit_token_limit
-from mmrl.scoring.constants import ConstantAnswers
+from mmrl.scoring.constants import fill_in_constants
 from mmrl.scoring.evaluation_metrics import evaluation_metrics
 
 
@@ -45,7 +45,6 @@ class StageRun:
         self._check_rows()
         warn_of_labels(stage.config, [*self.sources, *self.eval_sources])
         self._shared_media = SharedMedia(self.sources, self.eval_sources)
-        self._constants = ConstantAnswers(router.tasks)
         self.records = [SourceRecord.of(source) for source in self.sources]
 
     def with_settings(self, stage: Stage) -> "StageRun":
@@ -64,7 +63,7 @@ class StageRun:
 
     def measure(self, groups: Sequence[Group]) -> dict[str, float]:
         """Returns an evaluation's metrics."""
-        self._constants.fill_in(groups)
+        fill_in_constants(groups, self.router.tasks)
         return dict(evaluation_metrics(groups, self.router.tasks))
 
     def _check_rows(self) -> None:

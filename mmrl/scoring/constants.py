@@ -16,7 +16,7 @@ from mmrl.core.episode import context_of
 from mmrl.core.group import Completion, Context, Group
 from mmrl.core.sample import Sample
 from mmrl.core.task import Task, makes_problems
-from mmrl.data.digests import canonical
+from mmrl.core.worker import Worker
 from mmrl.data.images import LazyImage
 from mmrl.scoring.metrics import split
 from mmrl.scoring.scorer import Scorer, has_judge
@@ -27,6 +27,7 @@ _TRIAL_ROWS = 100  # on which a candidate is tried. Only the winner and the comm
 _NUMBER = re.compile(r"(?<![\w.])\d+(?:\.\d+)?(?![\w.])")
 _MOST_NUMBERS = 4  # as in a box
 _SWEEPS = 2
+_worker = Worker()  # for verifiers with a timeout. Starting it takes seconds, so all evaluations share it.
 
 
 def can_be_tried(task: Task, context: Context) -> bool:
@@ -34,42 +35,36 @@ def can_be_tried(task: Task, context: Context) -> bool:
     return not inspect.iscoroutinefunction(task.verify) and not has_judge(context)
 
 
-class ConstantAnswers:
-    """Remembers each source's result, since a run evaluates on the same rows again and again."""
+def fill_in_constants(groups: Sequence[Group], tasks: Mapping[str, Task]) -> None:
+    """Sets the `constant` of an evaluation's groups, in the sources whose verifiers can be tried.
 
-    def __init__(self, tasks: Mapping[str, Task]) -> None:
-        self._tasks = tasks
-        self._found: dict[str, tuple[str, list[Completion | None]]] = {}
+    Every evaluation tries anew, since a verifier's verdicts may change during a run.
+    """
+    for own in split(groups, lambda group: group.sample.source).values():
+        for group, constant in zip(own, _of_source(own, tasks), strict=True):
+            group.constant = constant
 
-    def fill_in(self, groups: Sequence[Group]) -> None:
-        """Sets the `constant` of an evaluation's groups, in the sources whose verifiers can be tried."""
-        for source, own in split(groups, lambda group: group.sample.source).items():
-            rows = canonical([[group.sample.id, group.sample.answer, dict(group.sample.verifier)] for group in own])
-            if self._found.get(source, ("",))[0] != rows:
-                self._found[source] = rows, self._of_source(own)
-            for group, constant in zip(own, self._found[source][1], strict=True):
-                group.constant = constant
 
-    def _of_source(self, groups: Sequence[Group]) -> list[Completion | None]:
-        unknown: list[Completion | None] = [None] * len(groups)
-        for group in groups:
-            if not group.sample.labelled or not can_be_tried(self._tasks[group.sample.task], group.context):
-                return unknown
-        # The trials must not reach a task that learns from what it verifies.
-        tasks = {name: copy.copy(task) for name, task in self._tasks.items()}
-        states = {name: copy.deepcopy(task.state()) for name, task in self._tasks.items()}
-        try:
-            targets = [_target(tasks[group.sample.task], group) for group in groups]
-            scorer = Scorer(tasks, stop_on_errors=False, session=Session(calls_left=0), is_quiet=True)
-            return list(best_constant(groups, targets, tasks, scorer))
-        except Exception as error:  # a baseline must not cost the evaluation
-            problem = f"{type(error).__name__}: {error}"
-            notice(f"Warning: no constant answer can be tried on {groups[0].sample.source} ({problem}).")
+def _of_source(groups: Sequence[Group], tasks: Mapping[str, Task]) -> list[Completion | None]:
+    unknown: list[Completion | None] = [None] * len(groups)
+    for group in groups:
+        if not group.sample.labelled or not can_be_tried(tasks[group.sample.task], group.context):
             return unknown
-        finally:
-            for name, state in states.items():
-                if state is not None:
-                    self._tasks[name].restore(state)
+    # The trials must not reach a task that learns from what it verifies.
+    copies = {name: copy.copy(task) for name, task in tasks.items()}
+    states = {name: copy.deepcopy(task.state()) for name, task in tasks.items()}
+    try:
+        targets = [_target(copies[group.sample.task], group) for group in groups]
+        scorer = Scorer(copies, stop_on_errors=False, worker=_worker, session=Session(calls_left=0), is_quiet=True)
+        return list(best_constant(groups, targets, copies, scorer))
+    except Exception as error:  # a baseline must not cost the evaluation
+        problem = f"{type(error).__name__}: {error}"
+        notice(f"Warning: no constant answer can be tried on {groups[0].sample.source} ({problem}).")
+        return unknown
+    finally:
+        for name, state in states.items():
+            if state is not None:
+                tasks[name].restore(state)
 
 
 def best_constant(
