@@ -121,6 +121,16 @@ def rotate_kernel(
     tl.store(target + HALF, second * cosine + first * sine, mask=inside)
 
 
+@triton.jit
+def _tile(
+    row_count: tl.int32, WIDTH: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_WIDTH: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Returns this program's rows and columns in the grid of `_pieces_of_rows`, and the mask of those that exist."""
+    row = (tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS))[:, None]
+    column = (tl.program_id(1) * BLOCK_WIDTH + tl.arange(0, BLOCK_WIDTH))[None, :]
+    return row, column, (row < row_count) & (column < WIDTH)
+
+
 @triton.jit(do_not_specialize=["row_count"])
 def swiglu_kernel(
     gate: tl.tensor,
@@ -132,9 +142,7 @@ def swiglu_kernel(
     BLOCK_ROWS: tl.constexpr,
     BLOCK_WIDTH: tl.constexpr,
 ) -> None:
-    row = (tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS))[:, None]
-    column = (tl.program_id(1) * BLOCK_WIDTH + tl.arange(0, BLOCK_WIDTH))[None, :]
-    inside = (row < row_count) & (column < WIDTH)
+    row, column, inside = _tile(row_count, WIDTH, BLOCK_ROWS, BLOCK_WIDTH)
     gates = tl.load(gate + row * ROW_STRIDE + column, mask=inside, other=0.0).to(tl.float32)
     ups = tl.load(up + row * ROW_STRIDE + column, mask=inside, other=0.0).to(tl.float32)
     tl.store(output + row * WIDTH + column, gates * tl.sigmoid(gates) * ups, mask=inside)
@@ -152,9 +160,7 @@ def swiglu_backward_kernel(
     BLOCK_ROWS: tl.constexpr,
     BLOCK_WIDTH: tl.constexpr,
 ) -> None:
-    row = (tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS))[:, None]
-    column = (tl.program_id(1) * BLOCK_WIDTH + tl.arange(0, BLOCK_WIDTH))[None, :]
-    inside = (row < row_count) & (column < WIDTH)
+    row, column, inside = _tile(row_count, WIDTH, BLOCK_ROWS, BLOCK_WIDTH)
     offsets = row * WIDTH + column
     upstream = tl.load(d_output + offsets, mask=inside, other=0.0).to(tl.float32)
     gates = tl.load(gate + offsets, mask=inside, other=0.0).to(tl.float32)
@@ -175,9 +181,7 @@ def add_update_kernel(
     BLOCK_ROWS: tl.constexpr,
     BLOCK_WIDTH: tl.constexpr,
 ) -> None:
-    row = (tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS))[:, None]
-    column = (tl.program_id(1) * BLOCK_WIDTH + tl.arange(0, BLOCK_WIDTH))[None, :]
-    inside = (row < row_count) & (column < WIDTH)
+    row, column, inside = _tile(row_count, WIDTH, BLOCK_ROWS, BLOCK_WIDTH)
     offsets = row * WIDTH + column
     outputs = tl.load(output + offsets, mask=inside, other=0.0).to(tl.float32)
     scaled = scale * tl.load(update + offsets, mask=inside, other=0.0).to(tl.float32)

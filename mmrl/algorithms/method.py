@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mmrl.config.schema import Config
 from mmrl.core.console import notice
-from mmrl.core.group import Context, Group, scored_part
+from mmrl.core.group import Context, Group, scored_parts
 from mmrl.core.sample import Sample
 from mmrl.core.segment import Segment
 from mmrl.core.stopwatch import Stopwatch
@@ -46,7 +46,7 @@ class RolloutBatch:
     @property
     def scored_groups(self) -> list[Group]:
         """Returns the kept groups without their unscored completions, and without the groups that have no others."""
-        return [group for group in map(scored_part, self.kept_groups) if group.completions]
+        return scored_parts(self.kept_groups)
 
     @property
     def dropped_groups(self) -> list[Group]:

@@ -11,7 +11,7 @@ from PIL import Image
 from mmrl.cli.planning import plan, print_estimate
 from mmrl.config.schema import Config
 from mmrl.config.stages import stages_of
-from mmrl.core.console import printable
+from mmrl.core.console import say
 from mmrl.core.episode import has_respond
 from mmrl.core.errors import UserError
 from mmrl.core.group import Completion, Group
@@ -56,7 +56,7 @@ def check_stages(config: Config, limit: int | None, gpus: int | None) -> None:
     session = Session(calls_left=1)  # a judge may charge for every call, so it is tried only once
     for stage in stages_of(config):
         if stage.name:
-            _say(f"Stage {stage.name}")
+            say(f"Stage {stage.name}")
         picture_name = f"check-{stage.name}.png" if stage.name else "check.png"
         try:
             checker = _Checker(stage.config, limit, gpus, session)
@@ -68,7 +68,7 @@ def check_stages(config: Config, limit: int | None, gpus: int | None) -> None:
         bad_rows += checker.run(picture_name)
     if bad_rows:
         raise UserError(f"{bad_rows:,} row(s) cannot be used; each is listed above with how to fix it")
-    _say("Every row that was checked is usable.")
+    say("Every row that was checked is usable.")
 
 
 class _Checker:
@@ -107,11 +107,11 @@ class _Checker:
             try:
                 save_sheet(self._cards, sheet)
             except OSError as error:
-                _say(
+                say(
                     f"warning: what the model will see is not drawn, since {sheet} cannot be written ({error.strerror})"
                 )
             else:
-                _say(f"What the model will see is in {sheet}. Labels are drawn in green.")
+                say(f"What the model will see is in {sheet}. Labels are drawn in green.")
         return bad_rows
 
     def _check_source(self, side: str, source: Source) -> _Findings:
@@ -120,7 +120,7 @@ class _Checker:
 
         def report(problem: str) -> None:
             findings.bad_rows += 1
-            _say(problem)
+            say(problem)
 
         stride = max(1, len(rows) // _CARDS_PER_SOURCE)
         config = self._config.model_copy(deep=True)
@@ -192,14 +192,14 @@ class _Checker:
         except UserError as error:
             completion.error = str(error)
         if completion.error:
-            _say(f"warning: a trial of {listed} failed: {completion.error}")
+            say(f"warning: a trial of {listed} failed: {completion.error}")
         elif self._scorer.session.calls_withheld > withheld:
-            _say(f"The trial of {listed} is incomplete, since mmrl check calls a judge only once.")
+            say(f"The trial of {listed} is incomplete, since mmrl check calls a judge only once.")
         elif completion.unscored:
-            _say(f"warning: a trial of {listed} returned None, so such completions would not be trained on")
+            say(f"warning: a trial of {listed} returned None, so such completions would not be trained on")
         else:
             tried = "the target of" if prompt.sample.labelled else f"the answer {text!r} to"
-            _say(f"With {listed}, {tried} {prompt.sample.origin} earns a reward of {completion.reward:.3g}.")
+            say(f"With {listed}, {tried} {prompt.sample.origin} earns a reward of {completion.reward:.3g}.")
 
     def _card(self, title: str, prompt: PreparedPrompt, target: str | None) -> Image.Image:
         """Returns a row's entry in the contact sheet: its pictures, with the label drawn on, and a caption."""
@@ -231,7 +231,7 @@ class _Checker:
         try:
             drawing = task.draw(sample, answer, prompt.context)
         except Exception as error:
-            _say(f"warning: {sample.origin} cannot be drawn by task {sample.task} ({type(error).__name__}: {error})")
+            say(f"warning: {sample.origin} cannot be drawn by task {sample.task} ({type(error).__name__}: {error})")
             return None
         return drawing if isinstance(drawing, Image.Image) else None
 
@@ -241,16 +241,16 @@ class _Checker:
         counts = f"{len(source):,} rows"
         if checked < len(source):
             counts += f", {checked:,} checked"
-        _say(f"{side} {source.name}: {counts}, {usable:,} usable, {findings.bad_rows:,} bad")
+        say(f"{side} {source.name}: {counts}, {usable:,} usable, {findings.bad_rows:,} bad")
         for name, lengths in [("prompt", findings.prompt_tokens), ("target", findings.target_tokens)]:
             if lengths:
                 least, median, high, most = np.percentile(lengths, [0, 50, 95, 100])
-                _say(f"  {name} tokens: min {least:.0f}, median {median:.0f}, 95% {high:.0f}, max {most:.0f}")
+                say(f"  {name} tokens: min {least:.0f}, median {median:.0f}, 95% {high:.0f}, max {most:.0f}")
         for line in findings.audit.lines():
-            _say(f"  {line}")
+            say(f"  {line}")
         over = sum(length > self._config.rollout.max_new_tokens for length in findings.target_tokens)
         if over:
-            _say(
+            say(
                 f"  warning: {over:,} target(s) are longer than rollout.max_new_tokens, so no completion can reach them"
             )
 
@@ -258,12 +258,8 @@ class _Checker:
         training = self._media["train"]
         shared = [(training[digest], row) for digest, row in self._media["eval"].items() if digest in training]
         if shared:
-            _say(
+            say(
                 f"warning: {len(shared):,} media file(s) are shared by train and eval; a source's `holdout` avoids that"
             )
         for training_row, evaluation_row in shared[:_SHARED_MEDIA_SHOWN]:
-            _say(f"  {training_row} and {evaluation_row}")
-
-
-def _say(text: str) -> None:
-    print(printable(text), flush=True)
+            say(f"  {training_row} and {evaluation_row}")

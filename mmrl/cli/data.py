@@ -12,7 +12,7 @@ from mmrl.config.schema import as_plugin
 from mmrl.core.console import notice, printable
 from mmrl.core.errors import UserError
 from mmrl.core.sample import Sample, media_and_pages
-from mmrl.core.text_files import open_bytes
+from mmrl.core.text_files import count_as_read
 from mmrl.data.holdout import held_out
 from mmrl.data.recipes import run_recipe
 from mmrl.data.spool import Spool
@@ -40,7 +40,7 @@ def write_recipe(
     for setting in dict(recipe).values():  # a recipe may read its files in its own way
         for path in setting if isinstance(setting, list | tuple) else [setting]:
             if isinstance(path, Path | str) and os.path.isfile(path):
-                open_bytes(Path(path)).close()
+                count_as_read(Path(path))
     samples = _usable_samples(run_recipe(recipe, name), name)
     if not holdout:
         _write_rows(samples, output)

@@ -61,7 +61,7 @@ def writing_export(output: Path) -> Iterator[Path]:
 
 
 def _move_in(folder: Path, output: Path) -> None:
-    """The config goes first and comes last, so that a mixture of two exports' files never loads."""
+    """The old config is deleted first and the new one moved in last, so that a mixture of two exports never loads."""
     if not output.exists():
         folder.rename(output)
         return

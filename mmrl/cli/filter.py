@@ -12,13 +12,13 @@ from mmrl.config.algorithm import AlgorithmConfig
 from mmrl.config.schema import Config
 from mmrl.config.stages import stages_of
 from mmrl.core.addresses import without_addresses
-from mmrl.core.console import printable
+from mmrl.core.console import say
 from mmrl.core.episode import has_respond
 from mmrl.core.errors import UserError
 from mmrl.core.group import Completion, Group, is_right, scored_part
 from mmrl.core.sample import Sample
 from mmrl.core.task import Task, makes_problems
-from mmrl.core.text_files import open_bytes
+from mmrl.core.text_files import count_as_read
 from mmrl.data.bad_rows import BadRows
 from mmrl.data.kept_rows import KeptRows, keeping_rows, kept_file
 from mmrl.data.routing import Router
@@ -41,7 +41,7 @@ def filter_rows(
     for stage in stages_of(config):  # the evaluation's files are not opened below, and must not be replaced either
         for source_config in [*stage.config.data.train, *stage.config.data.eval]:
             if source_config.path and source_config.path.is_file():
-                open_bytes(source_config.path).close()
+                count_as_read(source_config.path)
     config = stages_of(config)[-1].config
     _check_destinations(output, everything, best, force)
     router = Router(config.tasks)
@@ -65,7 +65,7 @@ def filter_rows(
                     row, notes = _rated(source, number, group, output, best)
                     kept.add(own_keys[number], row, **notes)
             keys += [own_keys[number] for number in sorted(own_keys)]
-            _say(f"{source.name}: sampled {len(own_keys):,} rows.")
+            say(f"{source.name}: sampled {len(own_keys):,} rows.")
         _write_by_rate(kept, keys, band, output, everything)
         if best:
             _write_best(kept, keys, best)
@@ -99,27 +99,23 @@ def _write_by_rate(kept: KeptRows, keys: list[str], band: tuple[float, float], o
     count = write_rows((kept.get(key)[0] for key in within), output)
     too_hard = sum(rate < lowest for rate in known)
     too_easy = sum(rate > highest for rate in known)
-    _say(f"Kept {count:,} rows in {output}; {too_hard:,} were too hard and {too_easy:,} too easy.")
+    say(f"Kept {count:,} rows in {output}; {too_hard:,} were too hard and {too_easy:,} too easy.")
     mean = f" The mean is {fmean(known):.3f}." if known else ""
-    _say(f"Every row is in {everything}, with its pass_rate.{mean}")
+    say(f"Every row is in {everything}, with its pass_rate.{mean}")
     if len(known) < len(rates):
-        _say(f"No completion of {len(rates) - len(known):,} rows could be scored. They are kept, with no pass_rate.")
+        say(f"No completion of {len(rates) - len(known):,} rows could be scored. They are kept, with no pass_rate.")
 
 
 def _write_best(kept: KeptRows, keys: list[str], best: Path) -> None:
     notes = (kept.get(key)[1] for key in keys)
     count = write_rows((note["solved"] for note in notes if "solved" in note), best)
-    _say(f"Wrote the best right completion of {count:,} rows to {best}.")
+    say(f"Wrote the best right completion of {count:,} rows to {best}.")
     unrecorded = sum("unrecorded" in kept.get(key)[1] for key in keys)
     if unrecorded:
-        _say(
+        say(
             f"Left out {unrecorded:,} solved rows, since their task's `prepare` may set another problem than the "
             "episode answers. A cold start on such a task plays its `target`, and needs no recordings."
         )
-
-
-def _say(text: str) -> None:
-    print(printable(text), flush=True)
 
 
 def _cannot_be_recorded(task: Task) -> bool:

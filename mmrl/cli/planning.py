@@ -8,7 +8,7 @@ import torch
 from mmrl.config.loading import load_config
 from mmrl.config.schema import Config
 from mmrl.config.stages import stages_of
-from mmrl.core.console import printable
+from mmrl.core.console import say
 from mmrl.core.errors import install_command, is_installed
 from mmrl.inference.backends import pick_backend
 from mmrl.learner.memory_estimate import estimate_memory
@@ -41,10 +41,10 @@ def plan(config: Config, gpus: int) -> None:
     """Prints each stage's estimate, without reading any row or the model's processor."""
     family = load_outline(config.model)
     prompt_tokens = config.data.max_prompt_tokens or config.model.max_pixels // _PIXELS_PER_TOKEN + _TEXT_TOKENS
-    _say(f"No rows were read, so prompts are taken to have {prompt_tokens:,} tokens; data.max_prompt_tokens sets that.")
+    say(f"No rows were read, so prompts are taken to have {prompt_tokens:,} tokens; data.max_prompt_tokens sets that.")
     for stage in stages_of(config):
         if stage.name:
-            _say(f"Stage {stage.name}")
+            say(f"Stage {stage.name}")
         print_estimate(stage.config, family, gpus, prompt_tokens)
 
 
@@ -57,23 +57,23 @@ def print_estimate(config: Config, family: Family, gpus: int, prompt_tokens: int
     uses_few_bits = config.model.quantize or family.is_stored_in_4_bits or config.train.optimizer == "adamw_8bit"
     for package, is_needed in {"deepspeed": zero, "vllm": backend == "vllm", "bitsandbytes": uses_few_bits}.items():
         if is_needed and not is_installed(package):
-            _say(f"warning: training needs {package}, which is not installed here: {install_command(package)}")
+            say(f"warning: training needs {package}, which is not installed here: {install_command(package)}")
     estimate = estimate_memory(config, family, gpus, zero, prompt_tokens, backend, dtype)
     setup = f"each of {gpus} GPUs" if gpus > 1 else "one GPU"
     if zero:
         setup += f" under ZeRO-{zero}"
-    _say(f"A rough estimate of the memory on {setup}: {_gib(estimate.peak)} GiB in {str(dtype).removeprefix('torch.')}")
-    _say(
+    say(f"A rough estimate of the memory on {setup}: {_gib(estimate.peak)} GiB in {str(dtype).removeprefix('torch.')}")
+    say(
         f"  weights {_gib(estimate.weights)}, optimiser {_gib(estimate.optimizer)}, and the larger of training "
         f"{_gib(estimate.training_pass)} and rollout {_gib(estimate.rollout)}"
     )
     if _gib(estimate.least) != _gib(estimate.peak):
-        _say(f"  with less, down to {_gib(estimate.least)} GiB, the rollout decodes fewer groups at a time")
+        say(f"  with less, down to {_gib(estimate.least)} GiB, the rollout decodes fewer groups at a time")
     if backend == "vllm":
         share = config.rollout.vllm.share(colocated=True)
         beside_vllm = (estimate.weights + estimate.optimizer) / (1 - share)
         needed = max(estimate.peak, beside_vllm, estimate.rollout / share)
-        _say(f"  with rollout.vllm.gpu_memory={share:g} for vLLM and its cache, a card needs over {_gib(needed)} GiB")
+        say(f"  with rollout.vllm.gpu_memory={share:g} for vLLM and its cache, a card needs over {_gib(needed)} GiB")
 
 
 def _dtype_on_the_card(setting: str) -> torch.dtype:
@@ -86,7 +86,3 @@ def _dtype_on_the_card(setting: str) -> torch.dtype:
 
 def _gib(size: float) -> str:
     return f"{size / 2**30:.1f}"
-
-
-def _say(text: str) -> None:
-    print(printable(text), flush=True)

@@ -29,6 +29,11 @@ def notice(text: str, from_any_rank: bool = False) -> None:
     show_line(printable(text), stream)
 
 
+def say(text: str) -> None:
+    """Prints a command's result, at once."""
+    print(printable(text), flush=True)
+
+
 def show_line(text: str, stream: TextIO) -> None:
     """Prints a line, and discards all further output if nobody reads the stream any more."""
     try:

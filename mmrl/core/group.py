@@ -88,6 +88,11 @@ def scored_part(group: Group) -> Group:
     return replace(group, completions=[completion for completion in group.completions if not completion.unscored])
 
 
+def scored_parts(groups: Sequence[Group]) -> list[Group]:
+    """Returns the groups without their unscored completions, and without the groups that have no others."""
+    return [group for group in map(scored_part, groups) if group.completions]
+
+
 def sampled_part(group: Group) -> Group:
     """Returns the group with only the completions that the model wrote."""
     return replace(group, completions=[completion for completion in group.completions if not completion.given])
@@ -95,5 +100,5 @@ def sampled_part(group: Group) -> Group:
 
 def mean_accuracy(group: Group) -> float:
     """Returns the mean accuracy of the scored completions that the model wrote, or 0 if there are none."""
-    accuracies = [completion.accuracy for completion in scored_part(group).completions if not completion.given]
+    accuracies = [completion.accuracy for completion in sampled_part(scored_part(group)).completions]
     return fmean(accuracies or [0.0])

@@ -36,6 +36,11 @@ def open_bytes(path: Path) -> io.BufferedReader:
     return file
 
 
+def count_as_read(path: Path) -> None:
+    """Keeps an input that is not opened through this module from being replaced."""
+    open_bytes(path).close()
+
+
 def was_read(path: Path) -> bool:
     """Tells whether this command has opened the file, under any name. A recipe may find its input in any folder."""
     return path.is_file() and _identity(path.stat()) in _read_files

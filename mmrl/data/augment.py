@@ -82,7 +82,7 @@ def _unmoved_part(sample: Sample, context: Context) -> str | None:
     """Returns what besides its text would no longer fit the moved images, or None."""
     if sample.completion is not None:
         return "its `completion` would not move"
-    if any(sample.extra.get(column) not in (None, "") for column in ("mirrored_answer", "mirrored_question")):
+    if any(sample.extra.get(column) not in (None, "") for column in directions.MIRROR_COLUMNS):
         return "its `mirrored_answer` would not move"
     return directions.unmoved_part(sample, context.options)
 

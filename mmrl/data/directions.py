@@ -12,8 +12,8 @@ from typing import Any
 from mmrl.core.reward import reward_uses
 from mmrl.core.sample import Sample
 
-_OWN_MIRROR = ("mirrored_question", "mirrored_answer")
-_OWN_COLUMNS = (*_OWN_MIRROR, "written_with", "prediction_error", "input_answer")
+MIRROR_COLUMNS = ("mirrored_question", "mirrored_answer")
+_OWN_COLUMNS = (*MIRROR_COLUMNS, "written_with", "prediction_error", "input_answer")
 _ADDRESSES = ("url", "model", "api_key_env", "encoder")
 _FILE_NAME = re.compile(r"\S+\.[A-Za-z]\w{1,3}")
 _WORD_START = re.compile(r"(?<=[a-z])(?=[A-Z])")  # as in leftOf

@@ -95,8 +95,11 @@ def _refuse_huge_text(sample: Sample) -> None:
     """A tokenizer takes hundreds of bytes for each character, and comparing two texts takes their lengths' product."""
     prompt = [sample.question, sample.system, *(message.content for message in sample.messages), *sample.choices]
     replies = [sample.completion, *(turn.text for turn in sample.turns)]
-    parts = {"the prompt": (prompt, _LONGEST_TEXT), "`completion`": (replies, _LONGEST_TEXT)}
-    parts["`answer`"] = [sample.answer], _LONGEST_LABEL
+    parts = {
+        "the prompt": (prompt, _LONGEST_TEXT),
+        "`completion`": (replies, _LONGEST_TEXT),
+        "`answer`": ([sample.answer], _LONGEST_LABEL),
+    }
     for name, (values, most) in parts.items():
         if _is_longer(values, most):
             raise UserError(f"{name} has more than {most:,} characters; shorten it, or remove the row")

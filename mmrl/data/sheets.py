@@ -137,16 +137,15 @@ def _load(file: IO[bytes], data_only: bool) -> Any:
 
 def _read(results: Any, formulas: Any, merged: list[CellRange]) -> _Sheet:
     sheet = _Sheet(results.title)
-    widths = {row: column for (row, column), cell in sorted(formulas._cells.items()) if cell.value is not None}
+    # `iter_rows` would make every cell up to the last one that has a style, which can be billions.
+    filled = sorted(place for place, cell in formulas._cells.items() if cell.value is not None)
+    widths = dict(filled)  # each row's last column
     if sum(widths.values()) > _MOST_CELLS:
         raise UserError(f"the sheet {sheet.title} spans more than {_MOST_CELLS:,} cells; clear those beside its table")
-    # `iter_rows` would make every cell up to the last one that has a style, which can be billions.
-    for (row, column), written in sorted(formulas._cells.items()):
-        if written.value is None:
-            continue
+    for row, column in filled:
         cell = results.cell(row, column)
         try:
-            text = _cell_text(cell, is_formula=written.data_type == "f")
+            text = _cell_text(cell, is_formula=formulas.cell(row, column).data_type == "f")
         except UserError as error:
             sheet.problems[row][column - 1] = f"the cell {cell.coordinate} {error}"
             text = "#"

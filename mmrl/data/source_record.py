@@ -10,6 +10,7 @@ from pydantic import BaseModel
 from mmrl.core.addresses import without_addresses
 from mmrl.core.errors import UserError
 from mmrl.core.sample import Message, Sample
+from mmrl.data.bad_rows import evenly_spaced
 from mmrl.data.digests import row_digest
 from mmrl.data.source import Source
 
@@ -45,10 +46,8 @@ class SourceRecord(BaseModel):
     @classmethod
     def of(cls, source: Source) -> "SourceRecord":
         whole = source.whole()
-        count = min(len(whole), _MOST_ROWS)
         samples = {}
-        for place in range(count):
-            number = place * len(whole) // count
+        for number in evenly_spaced(len(whole), _MOST_ROWS):
             try:
                 samples[number] = whole.sample(number)
             except UserError:

@@ -45,7 +45,7 @@ class Result:
     high: float | None = None
     gained: int | None = None  # the number of rows that score higher than under the baseline
     lost: int | None = None
-    # These two add up to `difference`. They are of the rows whose answer the baseline did not and did make readable.
+    # These two add up to `difference`. The first is of the rows where the baseline's answer could not be parsed.
     from_unreadable: float | None = None
     from_wrong: float | None = None
     unreadable_before: int | None = None

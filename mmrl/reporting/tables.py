@@ -19,9 +19,11 @@ def summary_table(metrics: EvaluationMetrics) -> str:
     """Shows each source's accuracy and its task's standard metrics, and any sign of trouble."""
     rows = [["source", "rows", "accuracy", "95% interval", "constant"]]
     others = [[""]]
-    prefixes = {source: f"eval/{source}/" for source in metrics.standard}
-    for source, prefix in [*prefixes.items(), *([("all", "eval/")] if len(prefixes) > 1 else [])]:
-        names = [*(metrics.standard[source] if prefix != "eval/" else []), *_pass_rates(metrics, prefix)]
+    sources = [(source, f"eval/{source}/", standard) for source, standard in metrics.standard.items()]
+    if len(sources) > 1:
+        sources.append(("all", "eval/", []))
+    for source, prefix, standard in sources:
+        names = [*standard, *_pass_rates(metrics, prefix)]
         names += [name for name in _TROUBLES if metrics.get(prefix + name)]
         accuracy = _with_interval(metrics, f"{prefix}accuracy")
         constant, _ = _with_interval(metrics, f"{prefix}constant_accuracy")
@@ -71,7 +73,8 @@ def comparison_table(comparison: Comparison) -> str:
 def _findings(labels: Sequence[str], models: Sequence[Model]) -> list[str]:
     """The baseline is spoken of only if it stands alone."""
     lines = []
-    for label, model in list(zip(labels, models, strict=True))[1 if len(models) > 1 else 0 :]:
+    baseline, *others = zip(labels, models, strict=True)
+    for label, model in others or [baseline]:
         for result in model.results:
             text = f"{findings.gain(result)} {findings.constant(result)}".strip()
             if text:

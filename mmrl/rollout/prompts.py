@@ -33,6 +33,7 @@ from mmrl.rollout.conversation import compose
 from mmrl.rollout.recorded import ideal_episode, recorded_episode
 from mmrl.rollout.review import Reviewer
 from mmrl.rollout.single_turn import single_turn_problem
+from mmrl.rollout.thinking import asks_template_to_think, tasks_set_thinking
 from mmrl.rollout.tool_offer import ToolOffer
 from mmrl.rollout.transcript import Transcript
 from mmrl.tools.row_checks import check_row
@@ -155,10 +156,7 @@ class PromptPreparer:
 
     def _thinking_switch(self, options: Any) -> bool | None:
         """Turns a template's own thinking on for the tasks that ask for it, unless the config has set it for all."""
-        family = self._family
-        if not self._follows_template or not family.has_thinking_switch or family.limits.enable_thinking is not None:
-            return None
-        return bool(options.thinking) and options.think_tag != "thinking"
+        return asks_template_to_think(options) if tasks_set_thinking(self._family, self._config) else None
 
     def _template_thinks(self, options: Any) -> bool:
         """Tells whether the template's own thinking stands for the think block that the task asks for."""

@@ -73,7 +73,7 @@ class Reviewer:
         return replace(sample, completion=target_completion(task, sample, context, think_opened=False))
 
     def _is_right(self, task: Task, sample: Sample, context: Context) -> bool:
-        accuracy = None if has_respond(task) else self._accuracy(task, sample, context)
+        accuracy = self._accuracy(task, sample, context)
         return accuracy is None or accuracy >= context.options.correct_at
 
     def _checked(self, task: Task, sample: Sample, context: Context, knows_frames: bool) -> tuple[Context, bool]:
@@ -81,7 +81,7 @@ class Reviewer:
 
         Returns the context in which it was written, and whether it is better to teach than the label itself.
         """
-        accuracy = None if has_respond(task) else self._accuracy(task, sample, context)
+        accuracy = self._accuracy(task, sample, context)
         if accuracy is None or accuracy >= _SAME:
             return context, True
         if not knows_frames and context.frames:
@@ -100,7 +100,7 @@ class Reviewer:
 
     def _accuracy(self, task: Task, sample: Sample, context: Context) -> float | None:
         """Returns None without a verdict. A small box may be right only against the label as training rounds it."""
-        if not can_be_tried(task, context):
+        if has_respond(task) or not can_be_tried(task, context):
             return None
         text = sample.completion or ""
         accuracies = []

@@ -11,7 +11,7 @@ from mmrl.run.source_defaults import has_weights, set_sources, with_source_defau
 
 
 def with_epochs_as_steps(config: Config) -> Config:
-    """Returns the config with `train.steps` in the place of every `train.epochs`. That is the one that a run stores."""
+    """Returns the config that a run stores: its sources have their defaults, and `train.steps` replaces `epochs`."""
     config = with_source_defaults(config)
     resolved = config.model_copy(deep=True)
     for stage in stages_of(config):

@@ -22,17 +22,9 @@ def with_source_defaults(config: Config) -> Config:
     resolved = config.model_copy(deep=True)
     for stage in stages:
         sources = stage.config.data.train
-        stored = begun[stage.number].config.data.train if stage.number < len(begun) else None
         changed = [_with_later_holdout(source, stage, stages) for source in sources]
-        if stored and len(stored) == len(sources):
-            changed = [own if old.holdout else given for given, own, old in zip(sources, changed, stored, strict=True)]
-            assert checkpoint
-            weights = [old.weight for old in stored]
-            are_defaults = set(weights) == {1} or weights == checkpoint.state.rows or stage.number < len(begun) - 1
-            if len(sources) > 1 and are_defaults and not has_weights(stage):
-                changed = [
-                    own.model_copy(update={"weight": old.weight}) for own, old in zip(changed, stored, strict=True)
-                ]
+        if checkpoint and stage.number < len(begun):
+            changed = _as_begun(changed, stage, begun, checkpoint)
         if any(own is not given for own, given in zip(changed, sources, strict=True)):
             set_sources(resolved, stage, changed)
         for own, given in zip(changed, sources, strict=True):
@@ -61,3 +53,20 @@ def _with_later_holdout(source: SourceConfig, stage: Stage, stages: Sequence[Sta
         return source
     largest = max(holding, key=lambda other: other.holdout)
     return source.model_copy(update={"holdout": largest.holdout, "holdout_seed": largest.holdout_seed})
+
+
+def _as_begun(
+    changed: list[SourceConfig], stage: Stage, begun: Sequence[Stage], checkpoint: Checkpoint
+) -> list[SourceConfig]:
+    """Returns the sources of a resumed stage with the default holdouts and weights that it began with."""
+    sources = stage.config.data.train
+    stored = begun[stage.number].config.data.train
+    if len(stored) != len(sources):
+        return changed
+    kept = [own if old.holdout else given for given, own, old in zip(sources, changed, stored, strict=True)]
+    weights = [old.weight for old in stored]
+    is_finished = stage.number < len(begun) - 1
+    were_defaults = set(weights) == {1} or weights == checkpoint.state.rows
+    if len(sources) > 1 and (were_defaults or is_finished) and not has_weights(stage):
+        return [own.model_copy(update={"weight": weight}) for own, weight in zip(kept, weights, strict=True)]
+    return kept

@@ -22,6 +22,7 @@ from mmrl.data.images import open_image
 from mmrl.data.routing import Problem, Router
 from mmrl.data.source import Source
 from mmrl.models.family import Family
+from mmrl.rollout.thinking import asks_template_to_think, tasks_set_thinking
 from mmrl.run.checkpoints import Checkpoint
 
 _USUAL = RolloutConfig().max_new_tokens
@@ -84,14 +85,13 @@ def _is_set(config: Config) -> bool:
 
 def _template_thinks(sources: Sequence[Source], family: Family, config: Config) -> bool:
     """Tells whether the chat template turns the model's own reasoning on, for all rows or for some task."""
-    if not family.has_thinking_switch or config.model.enable_thinking is not None or config.data.prompt_version < 3:
+    if not tasks_set_thinking(family, config):
         return family.thinks(TemplateOptions())
     for source in sources:
         own = source.with_router(Router(config.tasks))
         for row in first_look(source):
             with suppress(UserError):
-                options = own.problem(row).options
-                if options.thinking and options.think_tag != "thinking":
+                if asks_template_to_think(own.problem(row).options):
                     return True
     return False
 

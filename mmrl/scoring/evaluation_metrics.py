@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 
-from mmrl.core.group import Group, is_right, scored_part
+from mmrl.core.group import Group, is_right, scored_part, scored_parts
 from mmrl.core.task import Task
 from mmrl.data.holdout import clusters_of, media_keys
 from mmrl.scoring.intervals import Interval, jackknife_intervals, mean_interval
@@ -36,7 +36,7 @@ def evaluation_metrics(
     if not groups:
         return metrics
     keys = {id(group): media_keys(group.sample) for group in groups}
-    scored = _scored(groups)
+    scored = scored_parts(groups)
     metrics.unscored = len(groups) - len(scored)
     accuracies = {id(completion): completion.accuracy for group in scored for completion in group.completions}
     metrics |= prefixed("eval", _means_with_intervals({"accuracy": accuracies}, groups, keys) | _counts(groups, keys))
@@ -56,29 +56,23 @@ def pass_at_k_metrics(groups: Sequence[Group], ks: Sequence[int]) -> dict[str, f
     groups_by_prefix["eval"] = list(groups)
     metrics: dict[str, float] = {}
     for prefix, own in groups_by_prefix.items():
-        columns = {
-            f"pass@{k}": {
-                id(group.completions[0]): _pass_at(k, group) for group in _scored(own) if len(group.completions) >= k
-            }
-            for k in ks
-        }
+        scored = scored_parts(own)
+        columns = {}
+        for k in ks:
+            large_enough = [group for group in scored if len(group.completions) >= k]
+            columns[f"pass@{k}"] = {id(group.completions[0]): _pass_at(k, group) for group in large_enough}
         metrics |= prefixed(prefix, _means_with_intervals(columns, own, keys))
     return metrics
 
 
-def _scored(groups: Sequence[Group]) -> list[Group]:
-    return [group for group in map(scored_part, groups) if group.completions]
-
-
 def _counts(groups: Sequence[Group], keys: _MediaKeys) -> dict[str, float]:
     """Returns the number of scored rows, and what the constant answer earns on them if it was tried on all."""
-    scored = _scored(groups)
+    scored = scored_parts(groups)
     constants = {id(group.completions[0]): group.constant for group in scored if group.constant}
     earned = {key: constant.accuracy for key, constant in constants.items() if not constant.unscored}
     columns = {"constant_accuracy": earned} if len(constants) == len(scored) else {}
-    return _with_interval("rows", len(scored), (len(scored), len(scored))) | _means_with_intervals(
-        columns, groups, keys
-    )
+    rows = len(scored)
+    return _with_interval("rows", rows, (rows, rows)) | _means_with_intervals(columns, groups, keys)
 
 
 def _source_metrics(
@@ -86,7 +80,7 @@ def _source_metrics(
 ) -> tuple[dict[str, float], list[str]]:
     """Returns one source's means and the results of its tasks' `metrics`, and then the names of those results."""
     standard = []
-    metrics = _means_with_intervals(scored_columns(groups, source_columns), groups, keys)
+    metrics = _means_with_intervals(scored_columns(source_columns(groups), groups), groups, keys)
     for prefix, task_groups in by_task(groups).items():
         task = tasks[task_groups[0].sample.task]
         task_groups = [group for group in task_groups if scored_part(group).completions]

@@ -64,8 +64,8 @@ class JudgeClient:
         self._address = address
         self._session = session
         self._key = _read_key(address.api_key_env)
-        # Without a key of its own the client would take OPENAI_API_KEY, and send it to whichever server this is.
         http_client = _http_client(max(1, address.concurrency // placement().size))
+        # Without a key of its own the client would take OPENAI_API_KEY, and send it to whichever server this is.
         client = openai.AsyncOpenAI(base_url=address.url, api_key=self._key or "none", http_client=http_client)
         self._completions = cache(lambda retries: client.with_options(max_retries=retries).chat.completions)
         self._completions(0)  # the first use imports much, which must not happen on the event loop

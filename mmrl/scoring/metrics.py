@@ -43,22 +43,23 @@ def _training_means(
     groups: Sequence[Group], columns_of: Callable[[Sequence[Group]], Columns], has_sampled: bool
 ) -> dict[str, float]:
     """Unscored is not wrong, so the means of the scores leave such completions out, unless there are no others."""
-    metrics = _means(columns_of(groups) | scored_columns(groups, columns_of))
+    columns = columns_of(groups)
+    metrics = _means(columns | scored_columns(columns, groups))
     if has_sampled:
         metrics["flat_groups"] = _flat_share([scored_part(group) for group in groups])
     return metrics
 
 
-def scored_columns(groups: Sequence[Group], columns_of: Callable[[Sequence[Group]], Columns]) -> Columns:
+def scored_columns(columns: Columns, groups: Sequence[Group]) -> Columns:
     """Returns the columns without the scores of unscored completions. Their length and the like still count."""
     unscored = {id(completion) for completion in _completions(groups) if completion.unscored}
-    columns = {}
-    for name, values in columns_of(groups).items():
+    scored = {}
+    for name, values in columns.items():
         if name not in _OF_ALL_COMPLETIONS:
             values = {key: value for key, value in values.items() if key not in unscored}
         if values:
-            columns[name] = values
-    return columns
+            scored[name] = values
+    return scored
 
 
 def source_columns(groups: Sequence[Group]) -> Columns:
